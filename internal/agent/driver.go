@@ -14,7 +14,7 @@ import (
 
 // jobEnv adds what every child of the job gets.
 func (a *Agent) jobEnv(env []string) []string {
-	env = framework.JobEnv(a.Spec, environ.Without(env, proto.EnvSlurmTask), a.scratch())
+	env = framework.JobEnv(a.Spec, env, a.scratch())
 	return environ.With(env, proto.EnvJob+"="+a.Welcome.Job, proto.EnvSocket+"="+a.socket)
 }
 

@@ -38,7 +38,7 @@ const (
 const EnvSlurmTask = "SLURM_TASK_PID"
 
 // NotInherited lists the variables that a job must not take over from the process that starts it.
-var NotInherited = []string{EnvSecret, EnvRank, EnvSize, EnvAttempt, EnvWorker}
+var NotInherited = []string{EnvSecret, EnvRank, EnvSize, EnvAttempt, EnvWorker, EnvSlurmTask}
 
 // Hello is a client's first request. The reply is a Place.
 type Hello struct {
