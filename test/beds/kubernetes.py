@@ -15,8 +15,9 @@ import re
 import secrets
 import subprocess
 
+from harness import eventually
+
 from . import program
-from .network import wait_until
 
 _INDEX = "batch.kubernetes.io/job-completion-index"
 _ETCD = "http://127.0.0.1:2379"
@@ -52,7 +53,7 @@ class Kubernetes:
             "--service-cluster-ip-range=10.96.0.0/24",
             "--disable-admission-plugins=ServiceAccount",
         )
-        wait_until(self._ready, "kube-apiserver", timeout=120, pause=0.5)
+        eventually(self._ready, "kube-apiserver", pause=0.5)
         self._daemon(controllers, "--kubeconfig=config", "--controllers=job", "--leader-elect=false", "--secure-port=0")
         return self
 
@@ -80,7 +81,7 @@ class Kubernetes:
             pods = self.get("pods", f"--selector=job-name={job}")["items"]
             return len(pods) == count and pods
 
-        pods = wait_until(all_of_them, f"the Pods of {job}", pause=0.2)
+        pods = eventually(all_of_them, f"the Pods of {job}", pause=0.2)
         return sorted(pods, key=lambda pod: int(pod["metadata"]["annotations"][_INDEX]))
 
     def container(self, pod):

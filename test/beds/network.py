@@ -17,10 +17,11 @@ import shutil
 import signal
 import subprocess
 import tempfile
-import time
 from pathlib import Path
 
 import pytest
+
+from harness import eventually, process_state
 
 from . import program
 
@@ -31,16 +32,6 @@ _NUMBERS = {CONTROLLER: 254} | {node: number for number, node in enumerate(NODES
 # Mounts are made anew for each command, because joining a mount namespace would lose the working folder.
 _MOUNT = """mount -t sysfs sysfs /sys && mount --bind "$1/hosts" /etc/hosts && mount --bind "$1/unshared" "$2" &&
 shift 2 && exec "$@" """
-
-
-def wait_until(condition, what, timeout=60, pause=0.02):
-    """Polls until `condition()` is true and returns its value, for states that send no event."""
-    deadline = time.monotonic() + timeout
-    while not (value := condition()):
-        if time.monotonic() > deadline:
-            raise TimeoutError(f"waited {timeout} s for {what}")
-        time.sleep(pause)
-    return value
 
 
 def signal_together(pids, number):
@@ -56,16 +47,13 @@ def signal_together(pids, number):
         return not any(map(_may_run, pids))
 
     if number in (signal.SIGSTOP, signal.SIGKILL):
-        wait_until(stop, "the processes to stop", pause=0.002)
+        eventually(stop, "the processes to stop", pause=0.002)
     send(number)
 
 
 def _may_run(pid):
     with contextlib.suppress(OSError):
-        for thread in os.listdir(f"/proc/{pid}/task"):
-            with contextlib.suppress(OSError):
-                if Path(f"/proc/{pid}/task/{thread}/stat").read_text().rpartition(") ")[2][0] in "RS":
-                    return True
+        return any(process_state(thread) in ("R", "S") for thread in os.listdir(f"/proc/{pid}/task"))
     return False
 
 
@@ -199,10 +187,10 @@ class Network:
             )
         # The kernel notices new carriers up to a second late, and drops packets until then.
         show = [*self._join(CONTROLLER), self._ip, "-brief", "link", "show", "master", "eth0"]
-        wait_until(lambda: subprocess.check_output(show, text=True).count(" UP ") == len(NODES), "the links")
+        eventually(lambda: subprocess.check_output(show, text=True).count(" UP ") == len(NODES), "the links")
 
     def _destroy(self):
-        wait_until(lambda: not any(self.signal(machine, signal.SIGKILL) for machine in self._holders), "all to die")
+        eventually(lambda: not any(self.signal(machine, signal.SIGKILL) for machine in self._holders), "all to die")
         for process in [*self._started, *self._holders.values()]:
             with process:
                 process.kill()

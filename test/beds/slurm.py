@@ -12,8 +12,9 @@ notice a dead node: use a new network after killing one. It is ready in about tw
 import os
 import subprocess
 
+from harness import eventually
+
 from . import program
-from .network import wait_until
 
 _CONFIGURATION = """\
 ClusterName=test
@@ -99,6 +100,6 @@ class Slurm:
             self._daemons.append(self.network.start(machine, command, **options))
 
     def _wait(self, condition, what):
-        wait_until(lambda: any(daemon.poll() is not None for daemon in self._daemons) or condition(), what)
+        eventually(lambda: any(daemon.poll() is not None for daemon in self._daemons) or condition(), what)
         if any(daemon.poll() is not None for daemon in self._daemons):
             raise RuntimeError(f"a daemon of Slurm ended:\n{self.log.read_text()}")

@@ -15,8 +15,9 @@ import os
 import shlex
 import subprocess
 
+from harness import eventually
+
 from . import program
-from .network import wait_until
 
 _SERVER = """\
 HostKey {folder}/host
@@ -73,7 +74,7 @@ class Sshd:
             with (folder / f"{node}.log").open("w") as log:
                 command = [*serve, sshd, "-D", "-e", "-f", folder / "sshd_config"]
                 self._servers[node] = self.network.start(node, command, stdout=log, stderr=log)
-        wait_until(lambda: all(map(self._listening, self._servers)), "sshd to listen")
+        eventually(lambda: all(map(self._listening, self._servers)), "sshd to listen")
         return self
 
     def __exit__(self, *_):
