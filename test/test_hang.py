@@ -1,5 +1,6 @@
 """--hang-timeout."""
 
+import os
 import re
 import sys
 
@@ -61,6 +62,26 @@ def test_ranks_that_spin_in_mpi_are_caught_and_one_that_computes_is_not(muster):
     job = muster.run("run", "-n", 2, "--hang-timeout", "2s", beds.python("torch"), script, status=124)
     assert job.stdout == "computed\n"
     assert re.match(r"no progress for 2s: rank 0 is spinning in lib\S+; rank 1 is asleep", job.said[-1])
+
+
+@pytest.mark.parametrize(
+    ("answer", "status"),
+    [("echo 0; echo 37", 0), ("echo 0; echo 0", 124), ("echo '[N/A]'", 0), ("exit 9", 0)],
+    ids=["a_gpu_works", "no_gpu_works", "mig", "no_answer"],
+)
+def test_a_rank_that_spins_in_cuda_is_judged_by_the_gpus(muster, tmp_path, answer, status):
+    """The driver and nvidia-smi are stand-ins here. test_gpu.py has the real ones."""
+    source = muster.script("void synchronize(void) { for (;;); }", "cuda.c")
+    muster.spawn(beds.program("cc"), "-shared", "-fPIC", "-o", "libcuda.so.1", source).wait()
+    muster.script(f"#!/bin/sh\necho >> asked\n{answer}", "nvidia-smi")
+    script = muster.script(f"""
+        import ctypes, os, threading, time
+        threading.Thread(target=ctypes.CDLL("./libcuda.so.1").synchronize, daemon=True).start()
+        while not os.path.exists("asked") or os.path.getsize("asked") < 10:  # the timeout takes 7 looks
+            time.sleep({600 if status else 0.5})
+    """)
+    path = f"{tmp_path}:{os.environ['PATH']}"
+    muster.run("run", "--hang-timeout", "2s", sys.executable, script, env={"PATH": path}, status=status)
 
 
 def test_an_idle_pool_is_not_hung_but_a_stuck_task_is(muster):

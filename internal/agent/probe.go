@@ -67,6 +67,9 @@ func (a *Agent) probe(call uint64, m proto.Probe) {
 		g.meter.Lock()
 		defer g.meter.Unlock()
 		answer.Transfers = g.meter.measure(subjects)
+		if a.Spec.HangTimeout > 0 && m.Depth == proto.Spinning { // only the watchdog has a use for it
+			answer.Transfers = answer.Transfers || gpusWork(subjects)
+		}
 		a.lookCloser(subjects, m, &answer)
 		a.Leader.Send(wire.Frame{Message: answer, Call: call})
 	}()

@@ -32,7 +32,7 @@ type Probe struct {
 // Probed is what an agent sees.
 type Probed struct {
 	Ranks      []status.Rank
-	Transfers  bool        // some rank has read or written data
+	Transfers  bool        // some rank has read or written data, or may have on a GPU
 	Suspended  bool        // by the user's Ctrl-Z, or by a slow reader of the output
 	UsesTorch  bool        // its first rank has loaded torch
 	TorchPeers map[int]int `json:",omitempty"` // ranks, by the local ports of those connections
