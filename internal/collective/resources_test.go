@@ -16,8 +16,17 @@ func TestWarmCallsDoNotAllocate(t *testing.T) {
 	onEachNetwork(t, func(t *testing.T, n network) {
 		const size, rounds, f32 = 3, 100, reduce.Float32
 		w := newWorld(t, size, n)
-		run := func(rank int, g *Group) (err error) {
+		var before, after runtime.MemStats
+		count := func(g *Group, stats *runtime.MemStats) error {
+			err := g.Barrier(w.ctx)
+			if g.me == 0 {
+				runtime.ReadMemStats(stats)
+			}
+			return err
+		}
+		run := func(rank int, g *Group) error {
 			one, all, more := make([]byte, 12_000), make([]byte, size*12_000), make([]byte, size*12_000)
+			err := count(g, &before)
 			for i := 0; i < rounds && err == nil; i++ {
 				err = errors.Join(
 					g.Barrier(w.ctx), g.AllReduce(w.ctx, one, f32, reduce.Sum), g.AllReduce(w.ctx, all, f32, reduce.Average),
@@ -27,20 +36,43 @@ func TestWarmCallsDoNotAllocate(t *testing.T) {
 					g.Send(w.ctx, one, f32, (rank+1)%size, int64(i)), g.Recv(w.ctx, one, f32, (rank+size-1)%size, int64(i)),
 				)
 			}
-			return err
+			return errors.Join(err, count(g, &after))
 		}
-		// One allocation in one operation on one rank would make rounds of them. A busy machine adds some for its long
-		// waits, but not every time.
-		var before, after runtime.MemStats
+		// One allocation in one operation on one rank would make rounds of them. The first try is cold, and a busy
+		// machine adds some for its long waits, but not every time.
 		for range 10 {
 			w.ctx = patient(t)
-			runtime.ReadMemStats(&before)
-			w.must(run)
-			if runtime.ReadMemStats(&after); after.Mallocs-before.Mallocs < rounds {
+			if w.must(run); after.Mallocs-before.Mallocs < rounds {
 				return
 			}
 		}
 		t.Fatalf("%d allocations in %d rounds", after.Mallocs-before.Mallocs, rounds)
+	})
+}
+
+// Whether a call sleeps is up to the scheduler, so this takes a sleeper through its steps by hand.
+func TestWakingASleeperDoesNotAllocate(t *testing.T) {
+	onEachNetwork(t, func(t *testing.T, n network) {
+		w := newWorld(t, 2, n)
+		w.must(w.barrier)
+		sender, receiver, data := w.endpoints[0].World(), w.endpoints[1].World(), make([]byte, 8)
+		allocations := testing.AllocsPerRun(100, func() {
+			s, err := receiver.endpoint.newSleeper(receiver.others)
+			if err != nil {
+				t.Fatal(err)
+			}
+			defer s.retire()
+			s.prepare(nil)
+			err = sender.Send(w.ctx, data, reduce.Uint8, 1, 0)
+			receiver.endpoint.wake(nil)
+			s.poll(longNap)
+			if err := errors.Join(err, receiver.Recv(w.ctx, data, reduce.Uint8, 0, 0)); err != nil {
+				t.Fatal(err)
+			}
+		})
+		if allocations > 0 {
+			t.Errorf("%v allocations each time", allocations)
+		}
 	})
 }
 

@@ -113,6 +113,7 @@ func (w *longWait) end(c *call, succeeded bool) {
 type sleeper struct {
 	endpoint *Endpoint
 	bell     int
+	rings    [8]byte // not on the stack, from which the race detector would move it to the heap
 	links    []*link
 	polled   []unix.PollFd // one for each link, then the bell
 }
@@ -156,15 +157,15 @@ func (s *sleeper) retire() {
 
 func (s *sleeper) close() { closeDescriptor(s.bell) }
 
+var oneRing = binary.NativeEndian.AppendUint64(nil, 1)
+
 // wake makes the sleepers look again.
 func (e *Endpoint) wake(except *sleeper) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	for _, s := range e.sleeping {
 		if s != except {
-			var one [8]byte
-			binary.NativeEndian.PutUint64(one[:], 1)
-			_, _ = unix.Write(s.bell, one[:]) // fails only if it has been rung already, 2^64 times
+			_, _ = unix.Write(s.bell, oneRing) // fails only if it has been rung already, 2^64 times
 		}
 	}
 }
@@ -202,7 +203,6 @@ func (s *sleeper) poll(limit time.Duration) {
 		}
 	}
 	if s.polled[len(s.links)].Revents != 0 {
-		var count [8]byte
-		_, _ = unix.Read(s.bell, count[:])
+		_, _ = unix.Read(s.bell, s.rings[:])
 	}
 }

@@ -92,6 +92,7 @@ type Conn struct {
 	in     queue
 	peeked position // where Release moves to
 	hungUp bool
+	bells  [64]byte // not on the stack, from which the race detector would move it to the heap
 }
 
 // queueSize is one direction's memory for payloads of up to maxPayload bytes, which is a power of two.
@@ -196,8 +197,7 @@ func (c *Conn) Watch(room bool) (int, int16) {
 }
 
 func (c *Conn) Woken() {
-	var bells [64]byte
-	if n, err := unix.Read(c.socket, bells[:]); n <= 0 && err != unix.EAGAIN && err != unix.EINTR {
+	if n, err := unix.Read(c.socket, c.bells[:]); n <= 0 && err != unix.EAGAIN && err != unix.EINTR {
 		c.hungUp = true
 	}
 }
