@@ -268,6 +268,18 @@ func TestRanksThatDisagreeOnMembersAreTold(t *testing.T) {
 	}
 }
 
+func TestARankIsToldOfOtherMembersByAPeerThatFailedBeforeSending(t *testing.T) {
+	onEachNetwork(t, func(t *testing.T, n network) {
+		w, lists := planWorld(t, 3, n), [][]int{{0, 1}, {0, 1, 2}}
+		w.open(0)
+		w.open(1) // which sends nothing while it looks for rank 2
+		w.must(func(rank int, world *Group) error {
+			g, _ := world.endpoint.Group("tp", lists[rank])
+			return expect(g.Barrier(w.ctx), Mismatch, []int{0, 1}, `"tp"`, "another list")
+		})
+	})
+}
+
 func TestAFailedGroupsNameCanBeUsedAgain(t *testing.T) {
 	w := newWorld(t, 3, sharedMemory)
 	w.must(w.barrier)

@@ -281,14 +281,19 @@ func (l *link) silent() bool {
 func (l *link) hasNamesake(s *frame.Stream) bool {
 	l.reading.Lock()
 	defer l.reading.Unlock()
-	for p := l.first; p != nil; p = p.next {
-		h := &p.header
-		if h.Kind != frame.Collective || h.Epoch != s.Epoch || !namesakes(h.Group, s.Group) {
-			continue
+	isNamesake := func(epoch, group uint64) bool {
+		return epoch == s.Epoch && namesakes(group, s.Group) && !l.endpoint.knows(group)
+	}
+	// A peer that saw the difference first may have failed before it sent a frame.
+	for key, n := range l.notices {
+		if n.Error != nil && n.Error.Reason == Mismatch && n.Call > 0 && isNamesake(key.epoch, key.group) {
+			return true
 		}
+	}
+	for p := l.first; p != nil; p = p.next {
 		// A name may be used again, and a group that failed under it leaves frames behind.
-		failure := l.notices[noticeKey{h.Epoch, h.Group, frame.Failure}].Error
-		if !l.endpoint.knows(h.Group) && (failure == nil || failure.Reason == Mismatch) {
+		if h := &p.header; h.Kind == frame.Collective && isNamesake(h.Epoch, h.Group) &&
+			l.notices[noticeKey{h.Epoch, h.Group, frame.Failure}].Error == nil {
 			return true
 		}
 	}
