@@ -108,6 +108,9 @@ func (c *call) fail(err *Error) error {
 			if err.Reason != Closed { // the others see the links close
 				c.endpoint.post(g.others, &c.header.Stream, frame.Failure, notice{Call: c.number, Error: err})
 			}
+			if err.Namesake != 0 {
+				c.failNamesake(err)
+			}
 			return err
 		}
 	}

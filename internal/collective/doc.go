@@ -21,8 +21,8 @@
 //
 // Whatever the operation, a collective's first frames follow the same pattern, and each frame describes its call.
 // Calls that differ therefore meet and fail rather than wait for each other, and no rank finishes a collective before
-// all have begun it. Ranks that give one name to different lists of members find out in the same way, from the frames
-// that they have set aside.
+// all have begun it. Ranks that give one name to different lists of members find out from the frames that they have
+// set aside.
 //
 // # Waiting
 //

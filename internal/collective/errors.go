@@ -27,7 +27,9 @@ type Error struct {
 	Reason Reason
 	Ranks  []int // world ranks, as are those in Text
 	Text   string
-	cause  error // from Fail, Abort or the context; it stays on this rank
+	// Namesake is the id of the other group, where Ranks gave one name to different lists of members.
+	Namesake uint64
+	cause    error // from Fail, Abort or the context; it stays on this rank
 }
 
 func (e *Error) Error() string { return e.Text }

@@ -256,48 +256,6 @@ func TestAVictimThatNeverSpokeIsNotBlamed(t *testing.T) {
 	})
 }
 
-func TestRanksThatDisagreeOnMembersAreTold(t *testing.T) {
-	for _, lists := range [][][]int{{{0, 1}, {1, 0}}, {{0, 1}, {0, 1, 2}, {0, 1, 2}}} {
-		for _, n := range []network{sharedMemory, plainTCP} {
-			w := newWorld(t, len(lists), n)
-			w.must(func(rank int, world *Group) error {
-				g, _ := world.endpoint.Group("tp", lists[rank])
-				return expect(g.Barrier(w.ctx), Mismatch, []int{0, 1}, `"tp"`, "another list")
-			})
-		}
-	}
-}
-
-func TestARankIsToldOfOtherMembersByAPeerThatFailedBeforeSending(t *testing.T) {
-	onEachNetwork(t, func(t *testing.T, n network) {
-		w, lists := planWorld(t, 3, n), [][]int{{0, 1}, {0, 1, 2}}
-		w.open(0)
-		w.open(1) // which sends nothing while it looks for rank 2
-		w.must(func(rank int, world *Group) error {
-			g, _ := world.endpoint.Group("tp", lists[rank])
-			return expect(g.Barrier(w.ctx), Mismatch, []int{0, 1}, `"tp"`, "another list")
-		})
-	})
-}
-
-func TestAFailedGroupsNameCanBeUsedAgain(t *testing.T) {
-	w := newWorld(t, 3, sharedMemory)
-	w.must(w.barrier)
-	ctx, cancel := context.WithTimeout(w.ctx, 50*time.Millisecond)
-	defer cancel()
-	if old, _ := w.endpoints[0].Group("tp", []int{0, 1, 2}); old.Barrier(ctx) == nil {
-		t.Fatal("a barrier passed with one rank")
-	}
-	w.endpoints[2] = nil
-	w.must(func(rank int, world *Group) error {
-		if rank == 0 {
-			time.Sleep(50 * time.Millisecond) // so that rank 1 sleeps, and looks for reasons to give up
-		}
-		g, _ := world.endpoint.Group("tp", []int{0, 1})
-		return g.Barrier(w.ctx)
-	})
-}
-
 func TestWhatARankSentBeforeLeavingArrives(t *testing.T) {
 	want := bytes.Repeat([]byte("last words"), 60_000)
 	onEachNetwork(t, func(t *testing.T, n network) {

@@ -77,14 +77,6 @@ func digest(text string) uint64 {
 	return uint64(binary.LittleEndian.Uint32(sum[:]))
 }
 
-func namesakes(id, other uint64) bool { return id != other && id>>32 == other>>32 }
-
-func (e *Endpoint) knows(group uint64) bool {
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	return e.groups[group] != nil
-}
-
 // Rank is this rank's position in the group.
 func (g *Group) Rank() int { return g.me }
 

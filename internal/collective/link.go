@@ -181,7 +181,7 @@ func (l *link) setAside(h *frame.Header, payload []byte) {
 	switch {
 	case h.Kind == frame.Epoch || h.Epoch < l.endpoint.epoch.Load():
 		return
-	case h.Kind == frame.Failure || h.Kind == frame.Waiting:
+	case h.Kind == frame.Failure || h.Kind == frame.Waiting || h.Kind == frame.Namesake:
 		l.note(h, payload)
 		return
 	case l.aside+weight(payload) > maxAside:
@@ -275,29 +275,6 @@ func (l *link) silent() bool {
 	l.reading.Lock()
 	defer l.reading.Unlock()
 	return !l.heard
-}
-
-// hasNamesake reports whether the peer is in a collective of a group that has this stream's name but other members.
-func (l *link) hasNamesake(s *frame.Stream) bool {
-	l.reading.Lock()
-	defer l.reading.Unlock()
-	isNamesake := func(epoch, group uint64) bool {
-		return epoch == s.Epoch && namesakes(group, s.Group) && !l.endpoint.knows(group)
-	}
-	// A peer that saw the difference first may have failed before it sent a frame.
-	for key, n := range l.notices {
-		if n.Error != nil && n.Error.Reason == Mismatch && n.Call > 0 && isNamesake(key.epoch, key.group) {
-			return true
-		}
-	}
-	for p := l.first; p != nil; p = p.next {
-		// A name may be used again, and a group that failed under it leaves frames behind.
-		if h := &p.header; h.Kind == frame.Collective && isNamesake(h.Epoch, h.Group) &&
-			l.notices[noticeKey{h.Epoch, h.Group, frame.Failure}].Error == nil {
-			return true
-		}
-	}
-	return false
 }
 
 func (l *link) movedOn(from uint64) bool {

@@ -9,7 +9,7 @@ import (
 	"github.com/muster/muster/internal/collective/frame"
 )
 
-// A notice is the payload of a Failure or Waiting frame.
+// A notice is the payload of a Failure, Waiting or Namesake frame.
 type notice struct {
 	Error   *Error
 	Call    uint64 // the number of the call that failed
@@ -71,7 +71,9 @@ func (n notice) encode() []byte {
 	const ranks, text = 512, 1500 // JSON may take 6 bytes for one
 	n.Missing = n.Missing[:min(len(n.Missing), ranks)]
 	if e := n.Error; e != nil {
-		n.Error = &Error{Reason: e.Reason, Ranks: e.Ranks[:min(len(e.Ranks), ranks)], Text: e.Text[:min(len(e.Text), text)]}
+		short := *e
+		short.Ranks, short.Text = e.Ranks[:min(len(e.Ranks), ranks)], e.Text[:min(len(e.Text), text)]
+		n.Error = &short
 	}
 	payload, _ := json.Marshal(n) // plain data
 	return payload

@@ -74,14 +74,17 @@ func (c *call) hopeless(start time.Time) *Error {
 			movedOn = l.movedOn(stream.Epoch)
 		}
 		failure := l.notice(stream, frame.Failure)
-		namesake := needed && c.number > 0 && l.hasNamesake(stream)
+		var namesake uint64
+		if needed && c.number > 0 {
+			namesake = l.namesake(stream)
+		}
 		needed = needed && (l == c.blockedOn || !l.has(stream))
 		switch {
 		case failure.Error != nil && (needed || 0 < failure.Call && failure.Call <= c.number):
 			return failure.Error // a peer that says why is more likely a victim, and knows the culprit
 		case !needed || verdict != nil:
-		case namesake:
-			verdict = c.otherMembers(l)
+		case namesake != 0:
+			verdict = c.otherMembers(l, namesake)
 		case movedOn:
 			verdict = c.movedOn(l.rank)
 		case gone:
@@ -128,12 +131,6 @@ func (c *call) movedOn(rank int) *Error {
 func (c *call) invalid(format string, args ...any) *Error {
 	me := c.endpoint.config.Rank
 	return c.errorf(Invalid, []int{me}, nil, "on rank %d, %s", me, fmt.Sprintf(format, args...))
-}
-
-func (c *call) otherMembers(l *link) *Error {
-	me := c.endpoint.config.Rank
-	return c.errorf(Mismatch, []int{min(me, l.rank), max(me, l.rank)}, nil,
-		"on rank %d its members are %v, but rank %d has another list", me, c.group.ranks, l.rank)
 }
 
 func (c *call) mismatch(l *link, theirs frame.Signature) *Error {

@@ -74,6 +74,7 @@ type longWait struct {
 	unhook   func() bool
 	updated  time.Duration
 	told     told
+	answered []*link
 	reported []int
 }
 
@@ -87,6 +88,7 @@ func (w *longWait) update(c *call, waited time.Duration) {
 	}
 	if w.updated = waited; c.number > 0 {
 		c.tell(&w.told, false)
+		w.answered = c.answerNamesakes(w.answered)
 	}
 	if waited >= reportAfter && e.config.OnWait != nil {
 		if missing := c.missing(); len(missing) > 0 && !slices.Equal(missing, w.reported) {

@@ -19,6 +19,7 @@ const (
 	Credit                 // lets the sender of a Message go on
 	Failure                // the sender's group has failed; the payload says why
 	Waiting                // the sender is held up; the payload says by whom
+	Namesake               // as Waiting, for a rank that seems to have given the group other members
 	Epoch                  // carries nothing but its epoch
 )
 
