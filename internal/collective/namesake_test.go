@@ -25,13 +25,17 @@ func TestRanksThatDisagreeOnMembersAreTold(t *testing.T) {
 
 func TestARankIsToldOfOtherMembersByAPeerThatFailedBeforeSending(t *testing.T) {
 	onEachNetwork(t, func(t *testing.T, n network) {
-		w, lists := planWorld(t, 3, n), [][]int{{0, 1}, {0, 1, 2}}
-		w.open(0)
-		w.open(1) // which sends nothing while it looks for rank 2
-		w.must(func(rank int, world *Group) error {
+		w, lists := planWorld(t, 4, n), [][]int{{0, 1}, {0, 1, 2, 3}, {1, 2}}
+		meet := func(rank int, world *Group) error {
 			g, _ := world.endpoint.Group("tp", lists[rank])
-			return expect(g.Barrier(w.ctx), Mismatch, []int{0, 1}, `"tp"`, "another list")
-		})
+			return g.Barrier(w.ctx)
+		}
+		w.open(0)
+		w.open(1) // which sends nothing while it looks for rank 3
+		w.must(func(rank int, g *Group) error { return expect(meet(rank, g), Mismatch, []int{0, 1}, "another list") })
+		if err := expect(meet(2, w.open(2).World()), Mismatch, []int{1, 2}, "another list"); err != nil {
+			t.Error(err)
+		}
 	})
 }
 
