@@ -3,7 +3,7 @@ package muster
 import (
 	"os"
 
-	"github.com/muster/muster/internal/engine"
+	"github.com/muster/muster/internal/launch/engine"
 )
 
 // SplitMPIEnv parts this process's environment, as KEY=VALUE, into the variables of MPI libraries and their

@@ -5,8 +5,8 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/muster/muster/internal/client"
-	"github.com/muster/muster/internal/proto"
+	"github.com/muster/muster/internal/wire/client"
+	"github.com/muster/muster/internal/wire/proto"
 )
 
 // ErrClosed is the error of a call on a pool or group that has been closed.

@@ -4,9 +4,9 @@ import (
 	"context"
 	"slices"
 
-	"github.com/muster/muster/internal/client"
 	"github.com/muster/muster/internal/collective"
-	"github.com/muster/muster/internal/world"
+	"github.com/muster/muster/internal/collective/world"
+	"github.com/muster/muster/internal/wire/client"
 )
 
 // Group is a named list of ranks that do collectives together. Its members must make the same collective calls in

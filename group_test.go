@@ -11,8 +11,8 @@ import (
 	"time"
 
 	"github.com/muster/muster"
+	"github.com/muster/muster/internal/host/port"
 	"github.com/muster/muster/internal/job"
-	"github.com/muster/muster/internal/port"
 )
 
 // reserveAddress gives a loopback address at which nobody but a rank 0 can listen.

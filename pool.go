@@ -11,11 +11,11 @@ import (
 	"strings"
 	"syscall"
 
-	"github.com/muster/muster/internal/client"
 	"github.com/muster/muster/internal/job"
 	"github.com/muster/muster/internal/launch"
-	"github.com/muster/muster/internal/proto"
 	"github.com/muster/muster/internal/wire"
+	"github.com/muster/muster/internal/wire/client"
+	"github.com/muster/muster/internal/wire/proto"
 )
 
 // Pool is a gang of warm workers, each a copy of this program, that keep their state between tasks. It is safe for

@@ -3,7 +3,7 @@ package muster
 import (
 	"context"
 
-	"github.com/muster/muster/internal/client"
+	"github.com/muster/muster/internal/wire/client"
 )
 
 // Store is the job's key-value store, the same that `muster kv` uses. A restart empties it. A key has at most

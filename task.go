@@ -8,8 +8,8 @@ import (
 	"sync"
 	"syscall"
 
-	"github.com/muster/muster/internal/proto"
 	"github.com/muster/muster/internal/wire"
+	"github.com/muster/muster/internal/wire/proto"
 )
 
 // handler runs a task on its encoded argument. emit sends an item of a stream, and takes it over.

@@ -13,11 +13,11 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/muster/muster/internal/collective/world"
 	"github.com/muster/muster/internal/job"
 	"github.com/muster/muster/internal/launch"
-	"github.com/muster/muster/internal/proto"
 	"github.com/muster/muster/internal/wire"
-	"github.com/muster/muster/internal/world"
+	"github.com/muster/muster/internal/wire/proto"
 )
 
 var mainCalled atomic.Bool

@@ -8,9 +8,9 @@ import (
 	"sync"
 	"sync/atomic"
 
-	"github.com/muster/muster/internal/engine"
+	"github.com/muster/muster/internal/collective/world"
 	"github.com/muster/muster/internal/launch"
-	"github.com/muster/muster/internal/world"
+	"github.com/muster/muster/internal/launch/engine"
 )
 
 // Init returns the group of all ranks, under muster or directly under srun, mpirun or torchrun. A program that no

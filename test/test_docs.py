@@ -49,7 +49,8 @@ def test_imports_point_down_the_table_of_packages():
     module = lines[0].split()[0]
 
     def row(path):
-        return re.sub(r"^internal/([^/]+).*", r"\1", path.removeprefix(module).lstrip("/")) or "."
+        path = path.removeprefix(module).lstrip("/").removeprefix("internal/") or "."
+        return max((name for name in order if f"{path}/".startswith(f"{name}/")), key=len, default=path)
 
     imports = [[row(path) for path in line.split() if path.startswith(module)] for line in lines]
     assert {package for package, *_ in imports} == set(order), "the table in docs/architecture.md lists each package"

@@ -8,10 +8,10 @@ import (
 	"strconv"
 	"time"
 
-	"github.com/muster/muster/internal/client"
 	"github.com/muster/muster/internal/job"
-	"github.com/muster/muster/internal/proto"
 	"github.com/muster/muster/internal/wire"
+	"github.com/muster/muster/internal/wire/client"
+	"github.com/muster/muster/internal/wire/proto"
 )
 
 func key(rank int) string   { return "address/" + strconv.Itoa(rank) }

@@ -21,9 +21,9 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"github.com/muster/muster/internal/client"
-	"github.com/muster/muster/internal/proto"
-	"github.com/muster/muster/internal/state"
+	"github.com/muster/muster/internal/host/state"
+	"github.com/muster/muster/internal/wire/client"
+	"github.com/muster/muster/internal/wire/proto"
 )
 
 const perNode = 8

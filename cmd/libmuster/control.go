@@ -18,8 +18,8 @@ import (
 	"sync"
 	"sync/atomic"
 
-	"github.com/muster/muster/internal/proto"
-	"github.com/muster/muster/internal/world"
+	"github.com/muster/muster/internal/collective/world"
+	"github.com/muster/muster/internal/wire/proto"
 )
 
 func main() {}

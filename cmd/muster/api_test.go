@@ -12,7 +12,7 @@ import (
 
 	"github.com/muster/muster/internal/apitest"
 	"github.com/muster/muster/internal/job"
-	"github.com/muster/muster/internal/status"
+	"github.com/muster/muster/internal/observe/status"
 )
 
 func TestTheCommandsAreAsListed(t *testing.T) {

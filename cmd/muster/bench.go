@@ -9,7 +9,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/muster/muster/internal/collective/timing"
-	"github.com/muster/muster/internal/world"
+	"github.com/muster/muster/internal/collective/world"
 )
 
 func benchCommand() *cobra.Command {

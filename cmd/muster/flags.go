@@ -14,12 +14,12 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/muster/muster/internal/engine"
 	"github.com/muster/muster/internal/framework"
 	"github.com/muster/muster/internal/job"
 	"github.com/muster/muster/internal/launch"
-	"github.com/muster/muster/internal/proto"
-	"github.com/muster/muster/internal/remote"
+	"github.com/muster/muster/internal/launch/engine"
+	"github.com/muster/muster/internal/launch/ssh"
+	"github.com/muster/muster/internal/wire/proto"
 )
 
 // jobFlags fills in a job's description from the command line.
@@ -98,7 +98,7 @@ func (f *jobFlags) placementFlags(command *cobra.Command) {
 	flags.Var(text(&f.PerNode, "K|gpu|cpu"), "per-node", "ranks on each machine, in place of -n")
 	flags.Var(&value{kind: "LIST", parse: f.parseHosts}, "hosts", "start the agents over ssh, as in a,n[01-04]:8")
 	flags.Var(&value{kind: "FILE", parse: f.readHostfile}, "hostfile", "the same, from a file of Open MPI's or MPICH's kind")
-	flags.Var(text(&f.ssh, "CMD"), "ssh", "the command that reaches a host (default "+remote.UsualSSH+")")
+	flags.Var(text(&f.ssh, "CMD"), "ssh", "the command that reaches a host (default "+ssh.UsualSSH+")")
 	flags.Var(number(&f.Nodes, 1, job.MaxNodes), "nodes", "the number of agents, when they are started by hand")
 	flags.Var(number(&f.NodeRank, 0, job.MaxNodes-1), "node-rank", "which of them this is")
 	flags.Var(&value{kind: "HOST:PORT", parse: f.parseLeader}, "leader", "where node 0 listens")

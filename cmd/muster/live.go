@@ -12,12 +12,12 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/muster/muster/internal/client"
+	"github.com/muster/muster/internal/host/state"
 	"github.com/muster/muster/internal/job"
-	"github.com/muster/muster/internal/proto"
-	"github.com/muster/muster/internal/remote"
-	"github.com/muster/muster/internal/state"
+	"github.com/muster/muster/internal/launch/ssh"
 	"github.com/muster/muster/internal/wire"
+	"github.com/muster/muster/internal/wire/client"
+	"github.com/muster/muster/internal/wire/proto"
 )
 
 func psCommand() *cobra.Command {
@@ -140,7 +140,7 @@ func execCommand() *cobra.Command {
 		if err != nil {
 			return failed(err)
 		}
-		status, err := remote.Visit(command.Context(), f.Spec, live)
+		status, err := ssh.Visit(command.Context(), f.Spec, live)
 		if err != nil {
 			return failed(err)
 		}

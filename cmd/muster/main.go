@@ -11,7 +11,7 @@ import (
 
 	"github.com/muster/muster/internal/job"
 	"github.com/muster/muster/internal/launch"
-	"github.com/muster/muster/internal/proto"
+	"github.com/muster/muster/internal/wire/proto"
 )
 
 func main() {

@@ -10,7 +10,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/muster/muster/internal/job"
-	"github.com/muster/muster/internal/manifest"
+	"github.com/muster/muster/internal/launch/manifest"
 )
 
 func manifestCommand() *cobra.Command {

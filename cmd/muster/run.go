@@ -10,8 +10,8 @@ import (
 	"github.com/muster/muster/internal/agent"
 	"github.com/muster/muster/internal/job"
 	"github.com/muster/muster/internal/launch"
-	"github.com/muster/muster/internal/proto"
-	"github.com/muster/muster/internal/remote"
+	"github.com/muster/muster/internal/launch/ssh"
+	"github.com/muster/muster/internal/wire/proto"
 )
 
 func runCommand() *cobra.Command {
@@ -72,7 +72,7 @@ func (f *jobFlags) launch() error {
 	}
 	os.Unsetenv(proto.EnvSecret)
 	if f.hosts != nil {
-		return exit(remote.SSH(f.Spec, f.hosts, f.ssh))
+		return exit(ssh.SSH(f.Spec, f.hosts, f.ssh))
 	}
 	return exit(launch.Main(f.Spec, f.secret))
 }
@@ -91,6 +91,6 @@ func program(args []string) (job.Command, error) {
 func agentCommand() *cobra.Command {
 	command := &cobra.Command{Use: agent.GuestCommand, Hidden: true, Args: cobra.NoArgs}
 	greet := command.Flags().Bool("greet", false, "mark where the frames begin")
-	command.RunE = func(*cobra.Command, []string) error { return exit(remote.Agent(*greet)) }
+	command.RunE = func(*cobra.Command, []string) error { return exit(ssh.Agent(*greet)) }
 	return command
 }

@@ -11,11 +11,11 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/muster/muster/internal/client"
+	"github.com/muster/muster/internal/host/proc"
 	"github.com/muster/muster/internal/job"
-	"github.com/muster/muster/internal/proc"
-	"github.com/muster/muster/internal/proto"
-	"github.com/muster/muster/internal/status"
+	"github.com/muster/muster/internal/observe/status"
+	"github.com/muster/muster/internal/wire/client"
+	"github.com/muster/muster/internal/wire/proto"
 )
 
 const (

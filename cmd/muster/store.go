@@ -11,9 +11,9 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/muster/muster/internal/client"
-	"github.com/muster/muster/internal/proto"
 	"github.com/muster/muster/internal/store"
+	"github.com/muster/muster/internal/wire/client"
+	"github.com/muster/muster/internal/wire/proto"
 )
 
 // storeCommand makes a command that uses the store of the enclosing job.

@@ -11,10 +11,10 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/muster/muster/internal/engine"
 	"github.com/muster/muster/internal/framework"
 	"github.com/muster/muster/internal/job"
 	"github.com/muster/muster/internal/launch"
+	"github.com/muster/muster/internal/launch/engine"
 )
 
 const (

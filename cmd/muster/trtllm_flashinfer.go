@@ -9,7 +9,7 @@ import (
 	"strings"
 	"syscall"
 
-	"github.com/muster/muster/internal/engine"
+	"github.com/muster/muster/internal/launch/engine"
 )
 
 const flashInferBase = "FLASHINFER_WORKSPACE_BASE"

@@ -13,14 +13,14 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/muster/muster/internal/client"
+	"github.com/muster/muster/internal/host/output"
+	"github.com/muster/muster/internal/host/proc"
+	"github.com/muster/muster/internal/host/state"
 	"github.com/muster/muster/internal/job"
 	"github.com/muster/muster/internal/loop"
-	"github.com/muster/muster/internal/output"
-	"github.com/muster/muster/internal/proc"
-	"github.com/muster/muster/internal/proto"
-	"github.com/muster/muster/internal/state"
 	"github.com/muster/muster/internal/wire"
+	"github.com/muster/muster/internal/wire/client"
+	"github.com/muster/muster/internal/wire/proto"
 )
 
 // Config is what an agent starts with, once the leader has admitted it.

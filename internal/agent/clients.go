@@ -6,13 +6,13 @@ import (
 	"os"
 	"sync/atomic"
 
-	"github.com/muster/muster/internal/client"
-	"github.com/muster/muster/internal/fence"
+	"github.com/muster/muster/internal/host/proc"
 	"github.com/muster/muster/internal/job"
-	"github.com/muster/muster/internal/proc"
-	"github.com/muster/muster/internal/proto"
-	"github.com/muster/muster/internal/status"
+	"github.com/muster/muster/internal/observe/status"
+	"github.com/muster/muster/internal/store/acl"
 	"github.com/muster/muster/internal/wire"
+	"github.com/muster/muster/internal/wire/client"
+	"github.com/muster/muster/internal/wire/proto"
 )
 
 // maxQuestions of one client may be unanswered; its next is not read until one is. It is above what the leader lets
@@ -41,7 +41,7 @@ func (a *Agent) accept() {
 			conn.Close()
 			continue
 		}
-		full, link := fence.CheckRoom(conn), wire.NewConn(conn)
+		full, link := acl.CheckRoom(conn), wire.NewConn(conn)
 		if full != nil {
 			link.Send(wire.Frame{Message: proto.Refuse(full)})
 			link.Close()

@@ -6,10 +6,10 @@ import (
 	"testing/synctest"
 	"time"
 
+	"github.com/muster/muster/internal/host/output"
 	"github.com/muster/muster/internal/job"
-	"github.com/muster/muster/internal/output"
-	"github.com/muster/muster/internal/proto"
 	"github.com/muster/muster/internal/wire"
+	"github.com/muster/muster/internal/wire/proto"
 )
 
 // A relay is an agent without children or a socket, between a leader and a client that the test plays.

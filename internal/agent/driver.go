@@ -4,12 +4,12 @@ import (
 	"os"
 	"syscall"
 
-	"github.com/muster/muster/internal/environ"
 	"github.com/muster/muster/internal/framework"
+	"github.com/muster/muster/internal/host/environ"
+	"github.com/muster/muster/internal/host/proc"
 	"github.com/muster/muster/internal/job"
-	"github.com/muster/muster/internal/proc"
-	"github.com/muster/muster/internal/proto"
 	"github.com/muster/muster/internal/wire"
+	"github.com/muster/muster/internal/wire/proto"
 )
 
 // jobEnv adds what every child of the job gets.

@@ -4,8 +4,8 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/muster/muster/internal/host"
 	"github.com/muster/muster/internal/job"
-	"github.com/muster/muster/internal/machine"
 )
 
 const (
@@ -27,7 +27,7 @@ func (g *gang) childEnded(c *child) {
 	r.mpi.amend(&r.Exit)
 	// A shell reports the SIGKILL of its child as 137.
 	if r.Status() == 128+int(syscall.SIGKILL) && !r.Stopped {
-		if kills := machine.OOMKills(); kills > g.oomKills {
+		if kills := host.OOMKills(); kills > g.oomKills {
 			r.OutOfMemory, g.oomKills = true, g.oomKills+1
 		}
 	}

@@ -5,9 +5,9 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/muster/muster/internal/host/output"
+	"github.com/muster/muster/internal/host/proc"
 	"github.com/muster/muster/internal/job"
-	"github.com/muster/muster/internal/output"
-	"github.com/muster/muster/internal/proc"
 )
 
 const (

@@ -10,8 +10,8 @@ import (
 
 	"golang.org/x/sync/singleflight"
 
-	"github.com/muster/muster/internal/proc"
-	"github.com/muster/muster/internal/status"
+	"github.com/muster/muster/internal/host/proc"
+	"github.com/muster/muster/internal/observe/status"
 )
 
 // gpuTime leaves room for the rest of a probe, for which the leader waits 5 seconds.

@@ -4,7 +4,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/muster/muster/internal/proto"
+	"github.com/muster/muster/internal/wire/proto"
 )
 
 // A log hears of this many different waits at most, and no more often than this.

@@ -7,12 +7,12 @@ import (
 	"sync"
 	"syscall"
 
-	"github.com/muster/muster/internal/client"
+	"github.com/muster/muster/internal/host/proc"
 	"github.com/muster/muster/internal/job"
-	"github.com/muster/muster/internal/proc"
-	"github.com/muster/muster/internal/proto"
 	"github.com/muster/muster/internal/store/pmi"
 	"github.com/muster/muster/internal/wire"
+	"github.com/muster/muster/internal/wire/client"
+	"github.com/muster/muster/internal/wire/proto"
 )
 
 // mpiState is what a rank's use of PMI says about its exit.

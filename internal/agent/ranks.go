@@ -9,12 +9,12 @@ import (
 	"sync/atomic"
 	"syscall"
 
-	"github.com/muster/muster/internal/environ"
 	"github.com/muster/muster/internal/framework"
+	"github.com/muster/muster/internal/host"
+	"github.com/muster/muster/internal/host/environ"
+	"github.com/muster/muster/internal/host/proc"
 	"github.com/muster/muster/internal/job"
-	"github.com/muster/muster/internal/machine"
-	"github.com/muster/muster/internal/proc"
-	"github.com/muster/muster/internal/proto"
+	"github.com/muster/muster/internal/wire/proto"
 )
 
 // gang is this agent's ranks in one attempt. A nil gang has none.
@@ -70,12 +70,12 @@ func (a *Agent) launch(m proto.Launch) {
 		}
 		return
 	}
-	threads := max(1, machine.CPUs()/max(1, m.Attempt.CPUSize))
+	threads := max(1, host.CPUs()/max(1, m.Attempt.CPUSize))
 	for i, r := range g.ranks {
 		p := proc.Process{Command: program}
 		if cpus != nil {
 			p.CPUs = cpus[m.Attempt.CPUFirst+i]
-			threads = min(len(p.CPUs), max(1, (machine.CPUs()+m.Attempt.CPUSize-1)/m.Attempt.CPUSize))
+			threads = min(len(p.CPUs), max(1, (host.CPUs()+m.Attempt.CPUSize-1)/m.Attempt.CPUSize))
 		}
 		p.Command.Env = environ.WithDefaults(p.Command.Env, "PYTHONUNBUFFERED=1", "OMP_NUM_THREADS="+strconv.Itoa(threads))
 		if r.Rank == 0 {
@@ -83,7 +83,7 @@ func (a *Agent) launch(m proto.Launch) {
 		}
 		r.start(p, a.logPath(folder, fmt.Sprintf("rank-%d.log", r.Rank)))
 	}
-	g.oomKills = machine.OOMKills()
+	g.oomKills = host.OOMKills()
 }
 
 // program is the command of the ranks, with the variables that they all share.
@@ -117,7 +117,7 @@ func (g *gang) prepare(program job.Command, scratch string) (cpus [][]int, _ *jo
 	}
 	err := os.MkdirAll(scratch, 0o700)
 	if policy := g.agent.Spec.Bind; err == nil && policy != "none" {
-		cpus, err = machine.Bind(policy, g.attempt.CPUSize)
+		cpus, err = host.Bind(policy, g.attempt.CPUSize)
 	}
 	if err != nil {
 		return nil, new(job.Fail(job.ExitInternal, err.Error()))

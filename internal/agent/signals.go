@@ -5,8 +5,8 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/muster/muster/internal/host/proc"
 	"github.com/muster/muster/internal/job"
-	"github.com/muster/muster/internal/proc"
 )
 
 // followSignals outlives the loop, since a signal must still cut short the wait for the last output.

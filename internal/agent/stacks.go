@@ -12,11 +12,11 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/muster/muster/internal/host/proc"
 	"github.com/muster/muster/internal/job"
-	"github.com/muster/muster/internal/proc"
-	"github.com/muster/muster/internal/proto"
-	"github.com/muster/muster/internal/status"
+	"github.com/muster/muster/internal/observe/status"
 	"github.com/muster/muster/internal/wire"
+	"github.com/muster/muster/internal/wire/proto"
 )
 
 const (

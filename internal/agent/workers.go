@@ -6,9 +6,9 @@ import (
 	"sync/atomic"
 	"syscall"
 
-	"github.com/muster/muster/internal/output"
-	"github.com/muster/muster/internal/proto"
+	"github.com/muster/muster/internal/host/output"
 	"github.com/muster/muster/internal/wire"
+	"github.com/muster/muster/internal/wire/proto"
 )
 
 // worker is a rank's part in a pool. It gets one task at a time, so that all it prints belongs to one driver.

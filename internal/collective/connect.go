@@ -14,7 +14,7 @@ import (
 	"time"
 
 	"github.com/muster/muster/internal/collective/frame"
-	"github.com/muster/muster/internal/fence"
+	"github.com/muster/muster/internal/store/acl"
 )
 
 // A card is what a rank publishes about itself.
@@ -80,7 +80,7 @@ func (e *Endpoint) serve(listener net.Listener) {
 		_ = listener.Close()
 	})
 	e.spawn(func() {
-		for lobby := fence.NewLobby(fence.Handshakes, fence.HandshakePatience); ; {
+		for lobby := acl.NewLobby(acl.Handshakes, acl.HandshakePatience); ; {
 			socket, err := listener.Accept()
 			if err == nil {
 				lobby.Enter(socket)
@@ -101,7 +101,7 @@ func (e *Endpoint) hold(socket net.Conn) (drop func()) {
 	}
 }
 
-func (e *Endpoint) answer(socket net.Conn, lobby *fence.Lobby) {
+func (e *Endpoint) answer(socket net.Conn, lobby *acl.Lobby) {
 	defer e.hold(socket)()
 	_ = socket.SetDeadline(time.Now().Add(time.Minute))
 	s, err := e.greet(socket, -1)

@@ -9,7 +9,7 @@ import (
 
 	"github.com/muster/muster/internal/collective/frame"
 	"github.com/muster/muster/internal/collective/reduce"
-	"github.com/muster/muster/internal/proto"
+	"github.com/muster/muster/internal/wire/proto"
 )
 
 func TestWarmCallsDoNotAllocate(t *testing.T) {

@@ -9,7 +9,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/muster/muster/internal/proc"
+	"github.com/muster/muster/internal/host/proc"
 )
 
 // identifyMachine names the running kernel, and the part of it in which abstract sockets of this user can be reached.

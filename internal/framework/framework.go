@@ -9,9 +9,9 @@ import (
 	"slices"
 	"strconv"
 
-	"github.com/muster/muster/internal/fence"
+	"github.com/muster/muster/internal/host/port"
 	"github.com/muster/muster/internal/job"
-	"github.com/muster/muster/internal/port"
+	"github.com/muster/muster/internal/store/acl"
 	"github.com/muster/muster/internal/store/c10d"
 )
 
@@ -94,7 +94,7 @@ func (s *Services) listen(name string, want int) (net.Listener, error) {
 	crowded := func(err error) {
 		s.site.Notice(fmt.Sprintf("clients of port %d (%s) are turned away, as %v", port.Of(l), name, err))
 	}
-	return fence.Listener(l, s.site.Allowed, crowded), nil
+	return acl.Listener(l, s.site.Allowed, crowded), nil
 }
 
 // hold takes a port for a server of the framework's own.

@@ -5,7 +5,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/muster/muster/internal/environ"
+	"github.com/muster/muster/internal/host/environ"
 	"github.com/muster/muster/internal/job"
 )
 

@@ -4,8 +4,8 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/muster/muster/internal/environ"
-	"github.com/muster/muster/internal/machine"
+	"github.com/muster/muster/internal/host"
+	"github.com/muster/muster/internal/host/environ"
 )
 
 const jaxPort = "jax" // rank 0 hosts the coordinator there
@@ -26,7 +26,7 @@ func (r Rank) jaxEnv(env []string) []string {
 		env = environ.WithDefaults(env, "JAX_COORDINATOR_BIND_ADDRESS="+r.endpoint(jaxPort))
 	}
 	// Left alone, JAX takes only the device that has the number of the local rank.
-	if gpus, err := machine.GPUs(env); err == nil && (r.LocalSize == 1 || gpus == 1) {
+	if gpus, err := host.GPUs(env); err == nil && (r.LocalSize == 1 || gpus == 1) {
 		devices := make([]string, gpus)
 		for i := range devices {
 			devices[i] = strconv.Itoa(i)

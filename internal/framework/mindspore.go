@@ -4,9 +4,9 @@ import (
 	"path/filepath"
 	"strings"
 
-	"github.com/muster/muster/internal/engine"
-	"github.com/muster/muster/internal/environ"
+	"github.com/muster/muster/internal/host/environ"
 	"github.com/muster/muster/internal/job"
+	"github.com/muster/muster/internal/launch/engine"
 )
 
 const (

@@ -5,8 +5,8 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/muster/muster/internal/host/proc"
 	"github.com/muster/muster/internal/job"
-	"github.com/muster/muster/internal/proc"
 )
 
 // CheckMPI refuses an Open MPI program that has no MPI world to join. Open MPI does not speak PMI-1: each rank

@@ -6,8 +6,8 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/muster/muster/internal/environ"
-	"github.com/muster/muster/internal/machine"
+	"github.com/muster/muster/internal/host"
+	"github.com/muster/muster/internal/host/environ"
 	"github.com/muster/muster/internal/store/httpkv"
 )
 
@@ -54,7 +54,7 @@ func (r Rank) paddleEnv(env []string) []string {
 		number("PADDLE_RANK_IN_NODE", r.Local()), number("PADDLE_NNODES", r.Machines),
 		"PADDLE_CURRENT_ENDPOINT="+endpoints[r.Rank], "PADDLE_TRAINER_ENDPOINTS="+strings.Join(endpoints, ","),
 	)
-	gpus, err := machine.GPUs(env)
+	gpus, err := host.GPUs(env)
 	if err != nil {
 		env = environ.WithDefaults(env, "PADDLE_DISTRI_BACKEND=gloo")
 	}

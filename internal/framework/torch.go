@@ -14,7 +14,7 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/muster/muster/internal/environ"
+	"github.com/muster/muster/internal/host/environ"
 	"github.com/muster/muster/internal/store/c10d"
 )
 

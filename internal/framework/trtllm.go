@@ -3,9 +3,9 @@ package framework
 import (
 	"path/filepath"
 
-	"github.com/muster/muster/internal/engine"
-	"github.com/muster/muster/internal/environ"
+	"github.com/muster/muster/internal/host/environ"
 	"github.com/muster/muster/internal/job"
+	"github.com/muster/muster/internal/launch/engine"
 )
 
 const trtllmAddress = "TLLM_SPAWN_PROXY_PROCESS_IPC_ADDR"

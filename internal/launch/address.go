@@ -11,10 +11,10 @@ import (
 	"strconv"
 	"syscall"
 
+	"github.com/muster/muster/internal/host"
+	"github.com/muster/muster/internal/host/port"
 	"github.com/muster/muster/internal/job"
-	"github.com/muster/muster/internal/machine"
-	"github.com/muster/muster/internal/port"
-	"github.com/muster/muster/internal/rendezvous"
+	"github.com/muster/muster/internal/launch/rendezvous"
 )
 
 // listen opens the leader's port.
@@ -61,7 +61,7 @@ func addressesOf(listener net.Listener) []string {
 
 // ownAddresses leaves loopback out where there is anything else: on another machine it would lead to a stranger.
 func ownAddresses() []netip.Addr {
-	all := machine.Addresses()
+	all := host.Addresses()
 	if outer := slices.DeleteFunc(slices.Clone(all), netip.Addr.IsLoopback); len(outer) > 0 {
 		return outer
 	}
@@ -86,11 +86,11 @@ func shortcut(addrs []string) []string {
 
 // isOwn reports whether a HOST:PORT is on this machine, as far as can be told now.
 func isOwn(ctx context.Context, address string) bool {
-	host, _, _ := net.SplitHostPort(address)
-	if name, _ := os.Hostname(); host == name {
+	name, _, _ := net.SplitHostPort(address)
+	if ours, _ := os.Hostname(); name == ours {
 		return true
 	}
-	ips, _ := net.DefaultResolver.LookupNetIP(ctx, "ip", host)
-	own := machine.Addresses()
+	ips, _ := net.DefaultResolver.LookupNetIP(ctx, "ip", name)
+	own := host.Addresses()
 	return slices.ContainsFunc(ips, func(ip netip.Addr) bool { return ip.IsLoopback() || slices.Contains(own, ip.Unmap()) })
 }

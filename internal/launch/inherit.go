@@ -3,9 +3,9 @@ package launch
 import (
 	"os"
 
-	"github.com/muster/muster/internal/client"
-	"github.com/muster/muster/internal/environ"
-	"github.com/muster/muster/internal/proto"
+	"github.com/muster/muster/internal/host/environ"
+	"github.com/muster/muster/internal/wire/client"
+	"github.com/muster/muster/internal/wire/proto"
 )
 
 // Environment returns the variables that a new job starts from, and whether this process runs inside another job,

@@ -14,11 +14,11 @@ import (
 	"time"
 
 	"github.com/muster/muster/internal/agent"
+	"github.com/muster/muster/internal/host/output"
+	"github.com/muster/muster/internal/host/proc"
+	"github.com/muster/muster/internal/host/state"
 	"github.com/muster/muster/internal/job"
-	"github.com/muster/muster/internal/monitor"
-	"github.com/muster/muster/internal/output"
-	"github.com/muster/muster/internal/proc"
-	"github.com/muster/muster/internal/state"
+	"github.com/muster/muster/internal/observe/monitor"
 	"github.com/muster/muster/internal/wire"
 )
 

@@ -12,13 +12,13 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/muster/muster/internal/host"
+	"github.com/muster/muster/internal/host/state"
 	"github.com/muster/muster/internal/job"
+	"github.com/muster/muster/internal/launch/rendezvous"
 	"github.com/muster/muster/internal/leader"
-	"github.com/muster/muster/internal/machine"
-	"github.com/muster/muster/internal/proto"
-	"github.com/muster/muster/internal/rendezvous"
-	"github.com/muster/muster/internal/state"
 	"github.com/muster/muster/internal/wire"
+	"github.com/muster/muster/internal/wire/proto"
 )
 
 // patience is how long an agent looks for its leader before it says so.
@@ -201,7 +201,7 @@ func (l *launcher) introduce(link wire.Link) (proto.Welcome, error) {
 		EngineMPI: l.place.engineMPI, Speaks: l.place.speaks, Report: l.Spec.Report != "" && l.place.speaks,
 	}
 	if l.Spec.Nodes > 1 {
-		join.Addrs = machine.Addresses()
+		join.Addrs = host.Addresses()
 	}
 	link.Send(wire.Frame{Message: join})
 	f, err := link.Receive()

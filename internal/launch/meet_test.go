@@ -6,9 +6,9 @@ import (
 	"testing"
 	"testing/synctest"
 
+	"github.com/muster/muster/internal/host/output"
 	"github.com/muster/muster/internal/job"
-	"github.com/muster/muster/internal/output"
-	"github.com/muster/muster/internal/rendezvous"
+	"github.com/muster/muster/internal/launch/rendezvous"
 )
 
 type absentLeader struct{ knownAddress }

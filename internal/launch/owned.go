@@ -8,11 +8,11 @@ import (
 	"os"
 	"time"
 
+	"github.com/muster/muster/internal/host/output"
+	"github.com/muster/muster/internal/host/proc"
 	"github.com/muster/muster/internal/job"
-	"github.com/muster/muster/internal/output"
-	"github.com/muster/muster/internal/proc"
-	"github.com/muster/muster/internal/proto"
 	"github.com/muster/muster/internal/wire"
+	"github.com/muster/muster/internal/wire/proto"
 )
 
 // OwnedName is the argv[0] that makes a copy of this program the agent of the library that started it. Its one

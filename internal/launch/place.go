@@ -9,12 +9,12 @@ import (
 	"strings"
 	"syscall"
 
-	"github.com/muster/muster/internal/engine"
-	"github.com/muster/muster/internal/environ"
+	"github.com/muster/muster/internal/host"
+	"github.com/muster/muster/internal/host/environ"
 	"github.com/muster/muster/internal/job"
-	"github.com/muster/muster/internal/machine"
-	"github.com/muster/muster/internal/proto"
-	"github.com/muster/muster/internal/rendezvous"
+	"github.com/muster/muster/internal/launch/engine"
+	"github.com/muster/muster/internal/launch/rendezvous"
+	"github.com/muster/muster/internal/wire/proto"
 )
 
 // place is where this agent stands.
@@ -57,8 +57,8 @@ func locate(o *Options) (p place, err error) {
 		return p, err
 	}
 	if spec.Nodes > 1 {
-		p.node.Machine = machine.ID()
-		if all, err := machine.Bind("cores", 1); err == nil {
+		p.node.Machine = host.ID()
+		if all, err := host.Bind("cores", 1); err == nil {
 			p.node.CPUs = fmt.Sprint(all[0])
 		}
 	} else if _, err := job.NewPlan(*spec, []job.Node{p.node}); err != nil {
@@ -161,11 +161,11 @@ func PerNode(wish string, env []string) (int, error) {
 	case "":
 		return 0, nil
 	case "cpu":
-		return machine.CPUs(), nil
+		return host.CPUs(), nil
 	case "gpu", "auto":
-		gpus, err := machine.GPUs(env)
+		gpus, err := host.GPUs(env)
 		if err != nil && wish == "auto" {
-			return machine.CPUs(), nil
+			return host.CPUs(), nil
 		} else if err != nil {
 			return 0, fmt.Errorf("--per-node gpu: %w", err)
 		}

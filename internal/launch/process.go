@@ -7,9 +7,9 @@ import (
 	"os/signal"
 	"syscall"
 
+	"github.com/muster/muster/internal/host/output"
+	"github.com/muster/muster/internal/host/proc"
 	"github.com/muster/muster/internal/job"
-	"github.com/muster/muster/internal/output"
-	"github.com/muster/muster/internal/proc"
 )
 
 // Standalone connects an agent to the streams and signals of this process, which must be muster's own.

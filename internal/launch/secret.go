@@ -7,7 +7,7 @@ import (
 	"io"
 	"os"
 
-	"github.com/muster/muster/internal/proto"
+	"github.com/muster/muster/internal/wire/proto"
 )
 
 // maxSecretFile stops the reading of a file that has no end, such as /dev/urandom.

@@ -6,7 +6,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/muster/muster/internal/proto"
+	"github.com/muster/muster/internal/wire/proto"
 )
 
 func TestASecretIsTheSameFromTheVariableAndFromAFile(t *testing.T) {

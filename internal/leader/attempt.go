@@ -8,9 +8,9 @@ import (
 
 	"github.com/muster/muster/internal/framework"
 	"github.com/muster/muster/internal/job"
-	"github.com/muster/muster/internal/proto"
 	"github.com/muster/muster/internal/store"
 	"github.com/muster/muster/internal/store/pmi"
+	"github.com/muster/muster/internal/wire/proto"
 )
 
 // leftBatchTime gathers departures, so that ranks which end together cost each watcher one message.

@@ -4,8 +4,8 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/muster/muster/internal/proto"
 	"github.com/muster/muster/internal/wire"
+	"github.com/muster/muster/internal/wire/proto"
 )
 
 // This file passes items and output from workers back to a driver. The sender waits for the driver's

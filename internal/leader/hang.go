@@ -6,8 +6,8 @@ import (
 	"time"
 
 	"github.com/muster/muster/internal/job"
-	"github.com/muster/muster/internal/proto"
-	"github.com/muster/muster/internal/status"
+	"github.com/muster/muster/internal/observe/status"
+	"github.com/muster/muster/internal/wire/proto"
 )
 
 // mostStackLines keeps a job whose ranks all differ from flooding the log.

@@ -9,10 +9,10 @@ import (
 
 	"github.com/muster/muster/internal/framework"
 	"github.com/muster/muster/internal/job"
-	"github.com/muster/muster/internal/proto"
-	"github.com/muster/muster/internal/status"
+	"github.com/muster/muster/internal/observe/status"
 	"github.com/muster/muster/internal/store/c10d"
 	"github.com/muster/muster/internal/wire"
+	"github.com/muster/muster/internal/wire/proto"
 )
 
 // survey is a probe that agents have yet to answer.

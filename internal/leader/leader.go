@@ -12,8 +12,8 @@ import (
 
 	"github.com/muster/muster/internal/job"
 	"github.com/muster/muster/internal/loop"
-	"github.com/muster/muster/internal/proto"
 	"github.com/muster/muster/internal/wire"
+	"github.com/muster/muster/internal/wire/proto"
 )
 
 // farewellTime is how long the leader waits for agents to hang up after the verdict.

@@ -5,9 +5,9 @@ import (
 	"fmt"
 
 	"github.com/muster/muster/internal/job"
-	"github.com/muster/muster/internal/proto"
 	"github.com/muster/muster/internal/store"
 	"github.com/muster/muster/internal/wire"
+	"github.com/muster/muster/internal/wire/proto"
 )
 
 // What peers may make the leader hold. docs/limits.md lists these with the others.

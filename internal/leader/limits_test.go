@@ -6,9 +6,9 @@ import (
 	"testing"
 
 	"github.com/muster/muster/internal/job"
-	"github.com/muster/muster/internal/proto"
 	"github.com/muster/muster/internal/store"
 	"github.com/muster/muster/internal/wire"
+	"github.com/muster/muster/internal/wire/proto"
 )
 
 func TestTheFirstRequestPastALimitIsRefused(t *testing.T) {

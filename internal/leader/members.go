@@ -9,8 +9,8 @@ import (
 	"time"
 
 	"github.com/muster/muster/internal/job"
-	"github.com/muster/muster/internal/proto"
 	"github.com/muster/muster/internal/wire"
+	"github.com/muster/muster/internal/wire/proto"
 )
 
 // introductionTime is how long a peer that holds the secret may take to say who it is.

@@ -6,8 +6,8 @@ import (
 	"testing"
 
 	"github.com/muster/muster/internal/job"
-	"github.com/muster/muster/internal/proto"
 	"github.com/muster/muster/internal/wire"
+	"github.com/muster/muster/internal/wire/proto"
 )
 
 func TestAnAgentOfAnotherVersionIsNamedOnBothSides(t *testing.T) {

@@ -9,8 +9,8 @@ import (
 
 	"github.com/muster/muster/internal/framework"
 	"github.com/muster/muster/internal/job"
-	"github.com/muster/muster/internal/proto"
 	"github.com/muster/muster/internal/wire"
+	"github.com/muster/muster/internal/wire/proto"
 )
 
 // A stage is a leader whose two agents, of two ranks each, are played by the test. It runs under synctest.

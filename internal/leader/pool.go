@@ -7,8 +7,8 @@ import (
 	"strings"
 
 	"github.com/muster/muster/internal/job"
-	"github.com/muster/muster/internal/proto"
 	"github.com/muster/muster/internal/wire"
+	"github.com/muster/muster/internal/wire/proto"
 )
 
 type poolState int

@@ -5,8 +5,8 @@ import (
 	"testing"
 
 	"github.com/muster/muster/internal/job"
-	"github.com/muster/muster/internal/proto"
 	"github.com/muster/muster/internal/wire"
+	"github.com/muster/muster/internal/wire/proto"
 )
 
 func TestARestartAfterTheLeadersOwnAgentHasLeftGetsTheVerdict(t *testing.T) {

@@ -6,9 +6,9 @@ import (
 	"slices"
 	"time"
 
-	"github.com/muster/muster/internal/output"
-	"github.com/muster/muster/internal/proto"
+	"github.com/muster/muster/internal/host/output"
 	"github.com/muster/muster/internal/wire"
+	"github.com/muster/muster/internal/wire/proto"
 )
 
 // floorPoll is how often text that waits for another agent's line looks whether that has run out of time.

@@ -8,9 +8,9 @@ import (
 	"strings"
 
 	"github.com/muster/muster/internal/job"
-	"github.com/muster/muster/internal/proto"
 	"github.com/muster/muster/internal/store"
 	"github.com/muster/muster/internal/wire"
+	"github.com/muster/muster/internal/wire/proto"
 )
 
 // serveStore handles a request to one of the attempt's key spaces. Only the loop writes to them, so their watches

@@ -6,7 +6,7 @@ import (
 	"time"
 
 	"github.com/muster/muster/internal/job"
-	"github.com/muster/muster/internal/proto"
+	"github.com/muster/muster/internal/wire/proto"
 )
 
 // This file deals with tasks that are abandoned: they failed on one rank, or were interrupted. Their other ranks

@@ -7,8 +7,8 @@ import (
 	"time"
 
 	"github.com/muster/muster/internal/job"
-	"github.com/muster/muster/internal/proto"
 	"github.com/muster/muster/internal/wire"
+	"github.com/muster/muster/internal/wire/proto"
 )
 
 // victimTime holds back a task's error that only tells of a lost peer, so that the real cause can overtake it.

@@ -5,7 +5,7 @@ import (
 	"time"
 
 	"github.com/muster/muster/internal/job"
-	"github.com/muster/muster/internal/trace"
+	"github.com/muster/muster/internal/observe/trace"
 )
 
 // timeline records for --trace what the leader sees, all by its own clock. The zero value records nothing.

@@ -9,7 +9,7 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/muster/muster/internal/fence"
+	"github.com/muster/muster/internal/store/acl"
 )
 
 // Role says which secret the caller of Dial holds. It travels as the TLS server name.
@@ -103,7 +103,7 @@ func Accept(l net.Listener, secret func(Role) ([]byte, error), admit func(*Conn,
 	}}
 	ctx, cancelAll := context.WithCancel(context.Background())
 	defer cancelAll()
-	for lobby := fence.NewLobby(fence.Handshakes, fence.HandshakePatience); ; {
+	for lobby := acl.NewLobby(acl.Handshakes, acl.HandshakePatience); ; {
 		plain, err := NextConn(l)
 		if err != nil {
 			return

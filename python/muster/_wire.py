@@ -1,4 +1,4 @@
-"""Frames on a Unix socket. The Go package internal/wire has the format, and internal/proto the messages."""
+"""Frames on a Unix socket. The Go package internal/wire has the format, and internal/wire/proto the messages."""
 
 from __future__ import annotations
 

@@ -11,8 +11,8 @@ import (
 	"time"
 
 	"github.com/muster/muster/internal/job"
-	"github.com/muster/muster/internal/proto"
 	"github.com/muster/muster/internal/wire"
+	"github.com/muster/muster/internal/wire/proto"
 )
 
 // callWithWrongSecret greets the leader with a key of its own. muster's own client would not do: it hangs up on a

@@ -1,0 +1,57 @@
+package world
+
+import (
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/muster/muster/internal/collective"
+	"github.com/muster/muster/internal/wire/client"
+	"github.com/muster/muster/internal/wire/proto"
+)
+
+// Explain gives the error of a group's call the form that the job's own errors have, so that each face of this
+// package has one kind to translate: where a rank is gone or time ran out, the result wraps a [proto.Error].
+func (w *World) Explain(err error) error {
+	failure, ok := errors.AsType[*collective.Error](err)
+	if !ok {
+		if ended := w.Session.Err(); ended != nil && errors.Is(err, ended) && !errors.Is(err, client.ErrClosed) {
+			return explained{err, leaderGone(ended)}
+		}
+		return err
+	}
+	switch failure.Reason {
+	case collective.Gone:
+		rank := failure.Ranks[0]
+		return explained{err, proto.Error{Kind: proto.KindRankDied, Rank: rank, ExitCode: w.exitCode(rank)}}
+	case collective.Timeout:
+		return explained{err, proto.Error{Kind: proto.KindTimeout, Ranks: failure.Ranks}}
+	case collective.Closed:
+		return fmt.Errorf("%w: %w", client.ErrClosed, err)
+	}
+	return err
+}
+
+// exitCode waits a little, since a rank's links close before its agent can say how it ended. It waits only once: a
+// rank that has closed its groups may well live on.
+func (w *World) exitCode(rank int) int {
+	const patience, step = 250 * time.Millisecond, time.Millisecond
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if w.firstLoss.IsZero() {
+		w.firstLoss = time.Now()
+	}
+	for w.gone[rank].Kind == "" && time.Since(w.firstLoss) < patience {
+		w.mu.Unlock()
+		time.Sleep(step)
+		w.mu.Lock()
+	}
+	return w.gone[rank].ExitCode
+}
+
+type explained struct {
+	error
+	reply proto.Error
+}
+
+func (e explained) Unwrap() []error { return []error{e.reply, e.error} }

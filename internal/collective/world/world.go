@@ -1,0 +1,201 @@
+// Package world joins package collective to a job: it gets a rank's key and its peers' addresses from the agent,
+// passes on the news of ranks and tasks that have ended, and keeps the groups by name. Package muster and the C
+// library are its two faces.
+package world
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"sync"
+	"time"
+
+	"github.com/muster/muster/internal/collective"
+	"github.com/muster/muster/internal/job"
+	"github.com/muster/muster/internal/launch"
+	"github.com/muster/muster/internal/wire"
+	"github.com/muster/muster/internal/wire/client"
+	"github.com/muster/muster/internal/wire/proto"
+)
+
+// World is this process's place among the ranks. It is safe for concurrent use.
+type World struct {
+	Session    *client.Session
+	Rank, Size int
+
+	all     *Group
+	opening chan struct{}  // holds a token while the endpoint is being opened
+	helpers sync.WaitGroup // all end with the session
+	opened  int64          // how many endpoints this rank has had, counting ours; belongs to the token's holder
+
+	mu        sync.Mutex
+	endpoint  *collective.Endpoint // nil until a collective needs it; the next five fields are what it has missed
+	task      uint64
+	taskOver  bool
+	aborts    map[uint64]error
+	gone      map[int]proto.Error
+	goneOrder []int // the first to go takes the blame
+	named     map[string]*Group
+	unasked   func(wire.Frame)
+	closed    bool
+	firstLoss time.Time // when a call first failed for want of a rank
+}
+
+// Find joins the world that this process was started in: a muster job's, or another launcher's. A driver, or a
+// process that no launcher started, gets a world of one.
+func Find(ctx context.Context) (*World, error) {
+	switch rank, inside := client.Inside(); {
+	case !inside:
+		return Host(ctx, launch.Order{})
+	case rank < 0:
+		return Host(ctx, launch.Order{Size: 1})
+	}
+	session, place, err := client.Enclosing(ctx)
+	if err != nil {
+		return nil, err
+	}
+	return new(World).start(session, place), nil
+}
+
+// Attach joins, as this rank, the job whose agent listens on socket.
+func Attach(ctx context.Context, socket string, rank, attempt int) (*World, error) {
+	link, err := client.DialLink(ctx, socket)
+	if err != nil {
+		return nil, err
+	}
+	session, place, err := client.Greet(ctx, link, rank, attempt)
+	if err != nil {
+		return nil, err
+	}
+	return new(World).start(session, place), nil
+}
+
+// Host runs an agent in this process, and joins the job through it.
+func Host(ctx context.Context, order launch.Order) (*World, error) {
+	w := new(World)
+	ours, theirs := wire.Pipe()
+	w.helpers.Go(func() { launch.Join(ctx, order, theirs) })
+	session, place, err := client.Greet(ctx, ours, job.Nobody, 0)
+	if err == nil {
+		// Otherwise rank 0 could leave, and take the meeting point along, before the last rank has its place.
+		if err = (client.Store{Session: session, Space: proto.LinksSpace}).Barrier(ctx); err != nil {
+			session.Close()
+		}
+	}
+	if err != nil {
+		w.helpers.Wait()
+		return nil, err
+	}
+	return w.start(session, place), nil
+}
+
+func (w *World) start(session *client.Session, place proto.Place) *World {
+	w.Session, w.Rank, w.Size = session, place.Rank, place.Size
+	w.opening, w.aborts, w.gone = make(chan struct{}, 1), map[uint64]error{}, map[int]proto.Error{}
+	w.all = &Group{World: w, Name: worldName, Rank: w.Rank, Ranks: job.RanksWhere(w.Size, func(int) bool { return true })}
+	w.named = map[string]*Group{worldName: w.all}
+	session.Handle(w.hear)
+	w.helpers.Go(func() {
+		<-session.Done()
+		if err := session.Err(); !errors.Is(err, client.ErrClosed) {
+			w.lose(leaderGone(err))
+		}
+	})
+	// Later requests queue behind this one, so nothing is gained by waiting for its reply.
+	session.Send(wire.Frame{Message: proto.Watch{}, Call: session.Expect(func(wire.Frame) bool { return true })})
+	return w
+}
+
+// leaderGone explains the end of the session. The leader lives and dies with rank 0's agent.
+func leaderGone(err error) proto.Error {
+	if reply, _ := errors.AsType[proto.Error](err); reply.Kind == proto.KindRankDied {
+		return reply
+	}
+	return proto.Error{Kind: proto.KindRankDied, Message: fmt.Sprintf("lost rank 0, as %v", err)}
+}
+
+// All is the group of all ranks.
+func (w *World) All() *Group { return w.all }
+
+// Handle names a function that also gets the frames which are no reply, as [client.Session.Handle] does.
+func (w *World) Handle(unasked func(wire.Frame)) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.unasked = unasked
+}
+
+func (w *World) hear(f wire.Frame) {
+	switch m := f.Message.(type) {
+	case proto.Left:
+		for _, departure := range m.Ranks {
+			w.lose(departure)
+		}
+	case proto.TaskOver:
+		w.abort(m.Task, errors.New(m.Why))
+	}
+	w.mu.Lock()
+	unasked := w.unasked
+	w.mu.Unlock()
+	if unasked != nil {
+		unasked(f)
+	} else {
+		f.Body.Release()
+	}
+}
+
+func (w *World) lose(departure proto.Error) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if _, known := w.gone[departure.Rank]; known {
+		return
+	}
+	w.goneOrder = append(w.goneOrder, departure.Rank)
+	if w.gone[departure.Rank] = departure; w.endpoint != nil {
+		w.endpoint.Fail(departure.Rank, departure)
+	}
+}
+
+func (w *World) abort(task uint64, cause error) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if w.endpoint != nil {
+		w.endpoint.Abort(task, cause)
+	} else if w.aborts[task] == nil {
+		w.aborts[task] = cause
+	}
+}
+
+// BeginTask says that this rank starts a pool's task. Its calls match only those of the same task, and groups that
+// had failed work again.
+func (w *World) BeginTask(number uint64) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.task, w.taskOver = number, false
+	maps.DeleteFunc(w.aborts, func(task uint64, _ error) bool { return task < number })
+	if w.endpoint != nil {
+		w.endpoint.BeginEpoch(number)
+	}
+}
+
+// EndTask releases the ranks that still wait for this one in the task.
+func (w *World) EndTask() {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if w.taskOver = true; w.endpoint != nil {
+		w.endpoint.EndEpoch()
+	}
+}
+
+// Close fails the calls in progress, and frees everything. It may be called again.
+func (w *World) Close() {
+	w.mu.Lock()
+	endpoint := w.endpoint
+	w.closed = true
+	w.mu.Unlock()
+	if endpoint != nil { // first, as what it still has to deliver may need an address from the store
+		endpoint.Close()
+	}
+	w.Session.Close()
+	w.helpers.Wait()
+}

@@ -1,0 +1,119 @@
+package proc
+
+import (
+	"bufio"
+	"debug/elf"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"runtime"
+	"strings"
+	"syscall"
+
+	"github.com/muster/muster/internal/host/environ"
+	"github.com/muster/muster/internal/job"
+)
+
+// lookPath returns the file that a command runs, searching the command's own PATH as a shell would.
+func lookPath(c job.Command) (string, *job.Failed) {
+	name := c.Args[0]
+	if strings.Contains(name, "/") {
+		return name, nil
+	}
+	search, set := environ.Lookup(c.Env, "PATH")
+	if !set {
+		search = "/usr/local/bin:/usr/bin:/bin"
+	}
+	unexecutable := ""
+	for dir := range strings.SplitSeq(search, ":") {
+		path := filepath.Join(dir, name)
+		if info, err := os.Stat(within(c.Dir, path)); err == nil && info.Mode().IsRegular() {
+			if info.Mode()&0o111 != 0 {
+				return path, nil
+			}
+			unexecutable = path
+		}
+	}
+	if unexecutable != "" {
+		return unexecutable, nil
+	}
+	if info, err := os.Stat(within(c.Dir, name)); err == nil && !info.IsDir() {
+		return "", cannot(job.ExitNotFound, c, "not found on PATH; for the file in this folder, write ./"+name)
+	}
+	return "", cannot(job.ExitNotFound, c, "not found on PATH")
+}
+
+func within(dir, path string) string {
+	if filepath.IsAbs(path) {
+		return path
+	}
+	return filepath.Join(dir, path)
+}
+
+func cannot(exitCode int, c job.Command, why string) *job.Failed {
+	return new(job.Fail(exitCode, fmt.Sprintf("cannot run %q: %s", c.Args[0], why)))
+}
+
+// explain says why exec failed, which its error number alone often does not.
+func explain(c job.Command, path string, err error) *job.Failed {
+	if _, dirErr := os.Stat(c.Dir); c.Dir != "" && dirErr != nil {
+		return cannot(job.ExitInternal, c, "its working folder: "+dirErr.Error())
+	}
+	path = within(c.Dir, path)
+	info, statErr := os.Stat(path)
+	switch {
+	case errors.Is(statErr, os.ErrNotExist), errors.Is(statErr, syscall.ENOTDIR):
+		return cannot(job.ExitNotFound, c, "no such file")
+	case statErr == nil && info.IsDir():
+		return cannot(job.ExitNotExecutable, c, "it is a folder")
+	case statErr == nil && info.Mode()&0o111 == 0:
+		return cannot(job.ExitNotExecutable, c, fmt.Sprintf("it is not executable (mode %s)", info.Mode()))
+	case errors.Is(err, syscall.EAGAIN), errors.Is(err, syscall.ENOMEM), errors.Is(err, syscall.EMFILE):
+		return cannot(job.ExitInternal, c, err.Error()+"; check the limits on processes and memory")
+	case !errors.Is(err, syscall.ENOEXEC) && !errors.Is(err, syscall.ENOENT):
+		return cannot(job.ExitNotExecutable, c, err.Error())
+	}
+	if binary, elfErr := elf.Open(path); elfErr == nil {
+		defer binary.Close()
+		native := map[string]elf.Machine{"amd64": elf.EM_X86_64, "arm64": elf.EM_AARCH64}[runtime.GOARCH]
+		if binary.Machine != native {
+			return cannot(job.ExitNotExecutable, c, fmt.Sprintf("it is built for %s, and this machine is %s", cpuName(binary.Machine), cpuName(native)))
+		}
+		if errors.Is(err, syscall.ENOENT) {
+			return cannot(job.ExitNotExecutable, c, "its dynamic loader is missing: it is built for another system")
+		}
+		return cannot(job.ExitNotExecutable, c, err.Error())
+	}
+	if interpreter, isScript := strings.CutPrefix(firstLine(path), "#!"); isScript {
+		return cannot(job.ExitNotExecutable, c, fmt.Sprintf("its interpreter %q cannot be run", interpreter))
+	}
+	return cannot(job.ExitNotExecutable, c, "it is neither a program nor a script that begins with #!")
+}
+
+func cpuName(m elf.Machine) string { return strings.ToLower(strings.TrimPrefix(m.String(), "EM_")) }
+
+func firstLine(path string) string {
+	f, err := os.Open(path)
+	if err != nil {
+		return ""
+	}
+	defer f.Close()
+	line, _ := bufio.NewReaderSize(f, 256).ReadSlice('\n')
+	return strings.TrimSuffix(string(line), "\n")
+}
+
+// Libraries lists the shared libraries that a command's program asks for.
+func Libraries(c job.Command) []string {
+	path, failure := lookPath(c)
+	if failure != nil {
+		return nil
+	}
+	binary, err := elf.Open(within(c.Dir, path))
+	if err != nil {
+		return nil
+	}
+	defer binary.Close()
+	libraries, _ := binary.ImportedLibraries()
+	return libraries
+}

@@ -1,0 +1,103 @@
+// Package rendezvous tells the agents of one launch where their leader listens and which secret they share, when no
+// flag does: through the engine's PMI-1 server if that is free to use, else through the state folder. Where the
+// user gave a secret and the engine names the leader's machine, ports that follow from the launch's name stand in
+// for a shared folder.
+package rendezvous
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/muster/muster/internal/job"
+	"github.com/muster/muster/internal/launch/engine"
+)
+
+// A Contact is what an agent needs to join its leader.
+type Contact struct {
+	Addrs  []string // ip:port, every address of the leader
+	Secret []byte
+}
+
+// A way carries a Contact from the leader to the other agents.
+type way interface {
+	announce(ctx context.Context, addrs []string) (Contact, error)
+	find(ctx context.Context) (Contact, error)
+	fmt.Stringer
+}
+
+// A Point is one agent's end of a rendezvous. Only String may be called while another method runs.
+type Point struct{ way way }
+
+// Open chooses a way, without waiting for any other agent. The secret is the user's, or nil.
+//
+// Slurm's PMI server takes one greeting on a connection, and an MPI program that sends a second hangs. So only
+// Hydra's is used while p.MPI is set. A caller that keeps the engine's MPI world from the ranks may clear p.MPI, on
+// all agents alike, and then needs no shared folder.
+func Open(p engine.Placement, secret []byte, ports job.PortRange) (*Point, error) {
+	if len(secret) == 0 {
+		secret = nil
+	}
+	var w way
+	var err error
+	switch {
+	case p.PMIFD >= 0 && (p.Engine == "hydra" || !p.MPI):
+		w, err = openPMI(p, secret)
+	case p.Job != "":
+		w, err = openFolder(p, secret, ports)
+	default:
+		err = errors.New("nothing tells the agents where their leader is: " + byHand(secret))
+	}
+	if err != nil {
+		return nil, err
+	}
+	return &Point{w}, nil
+}
+
+// byHand names the settings that replace a rendezvous.
+func byHand(secret []byte) string {
+	if secret != nil {
+		return "give --leader HOST:PORT"
+	}
+	return "give --leader HOST:PORT and, unless the machines share a home folder, set MUSTER_SECRET"
+}
+
+// Announce publishes the leader's addresses. Agent 0 calls it once; through PMI it waits for the others' Find.
+func (p *Point) Announce(ctx context.Context, addrs []string) (Contact, error) {
+	if len(addrs) == 0 {
+		return Contact{}, errors.New("the leader has no address to announce")
+	}
+	return p.way.announce(ctx, addrs)
+}
+
+// Find waits for the leader's announcement. What it returns may be left from an earlier launch of the same name,
+// so call it again whenever dialling fails.
+func (p *Point) Find(ctx context.Context) (Contact, error) { return p.way.find(ctx) }
+
+// String completes "waiting for".
+func (p *Point) String() string { return p.way.String() }
+
+// Ports returns those at which the others will look for the leader, which should take one of them if it can.
+func (p *Point) Ports() []int {
+	if f, ok := p.way.(*folder); ok {
+		return f.ports
+	}
+	return nil
+}
+
+// Files returns what Announce wrote, for the caller to remove when the job ends.
+func (p *Point) Files() []string {
+	if f, ok := p.way.(*folder); ok && f.posted != "" {
+		return []string{f.posted}
+	}
+	return nil
+}
+
+// Close takes leave of the engine's PMI server, which otherwise treats this agent's exit as a
+// crash and kills the others. Call it after the ranks have ended, as they may share that connection. It takes a
+// second at most.
+func (p *Point) Close() {
+	if s, ok := p.way.(*pmiServer); ok {
+		s.finalize()
+	}
+}

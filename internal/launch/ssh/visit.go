@@ -1,0 +1,76 @@
+package ssh
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"strings"
+
+	"github.com/muster/muster/internal/host/environ"
+	"github.com/muster/muster/internal/job"
+	"github.com/muster/muster/internal/launch"
+	"github.com/muster/muster/internal/wire"
+	"github.com/muster/muster/internal/wire/client"
+	"github.com/muster/muster/internal/wire/proto"
+)
+
+// Visit runs a job in the places of a live one, with as many ranks in each, and returns its exit status.
+func Visit(ctx context.Context, spec job.Spec, live client.Job) (int, error) {
+	session, err := live.Open(ctx)
+	if err != nil {
+		return 0, err
+	}
+	peers, err := client.Ask[proto.Peers](ctx, session, proto.Locate{})
+	session.Close()
+	if err != nil {
+		return 0, err
+	}
+	setting, err := carried("SLURM_", "MASTER_PORT=")
+	if err != nil {
+		return 0, err
+	}
+	// The devices are those of the places.
+	setting.Env = slices.DeleteFunc(setting.Env, func(v string) bool { return strings.HasSuffix(environ.Key(v), "_VISIBLE_DEVICES") })
+	spec.Ports = peers.Ports
+
+	l := newLauncher(spec, setting)
+	for _, block := range peers.Blocks {
+		if block.Count > 0 {
+			l.hosts = append(l.hosts, &node{route: visit{ctx, live, block.Node}, name: block.Host, slots: block.Count})
+		}
+	}
+	if len(l.hosts) == 0 {
+		return 0, errors.New("the job has not begun: some of its agents are still to join")
+	}
+	id, v := l.run()
+	launch.Announce(spec, id, v, l.console)
+	return v.ExitCode, nil
+}
+
+// visit is the route through a live job to one of its nodes.
+type visit struct {
+	ctx  context.Context
+	live client.Job
+	node int
+}
+
+func (visit) explain(err error) string { return wire.Why(err) }
+
+func (v visit) connect() (*wire.Conn, error) {
+	conn, err := v.live.Link(v.ctx)
+	if err != nil {
+		return nil, err
+	}
+	for _, request := range []any{proto.Hello{Version: wire.Version, Rank: job.Nobody}, proto.Visit{Node: v.node}} {
+		conn.Send(wire.Frame{Message: request, Call: 1})
+		f, err := conn.Receive()
+		if failure, failed := f.Message.(proto.Error); failed {
+			err = failure
+		}
+		if err != nil {
+			conn.Close()
+			return nil, err
+		}
+	}
+	return conn, nil
+}

@@ -1,9 +1,0 @@
-//go:build !linux
-
-package machine
-
-import "errors"
-
-func affinity() ([]int, error) {
-	return nil, errors.New("binding to CPUs needs Linux")
-}

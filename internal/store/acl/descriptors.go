@@ -1,0 +1,44 @@
+package acl
+
+import (
+	"fmt"
+	"math"
+	"net"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+)
+
+// descriptors is how many this process may have open.
+func descriptors() int {
+	limit := syscall.Rlimit{Cur: 1024}
+	_ = syscall.Getrlimit(syscall.RLIMIT_NOFILE, &limit)
+	return int(min(limit.Cur, math.MaxInt32))
+}
+
+// CheckRoom reports an error if keeping a connection would eat into the process's last descriptors,
+// which the job needs for its pipes, its files and its shared memory.
+func CheckRoom(conn net.Conn) error {
+	socket, ok := conn.(syscall.Conn)
+	if !ok {
+		return nil
+	}
+	raw, err := socket.SyscallConn()
+	if err != nil {
+		return err
+	}
+	// The kernel hands out the lowest free number, so all those below it are in use. The connection's own would not
+	// tell: where a server moves each to another descriptor, they all come in by the same gap.
+	limit := descriptors()
+	inUse := limit
+	_ = raw.Control(func(fd uintptr) {
+		if next, err := unix.FcntlInt(fd, unix.F_DUPFD_CLOEXEC, 0); err == nil {
+			inUse = next
+			_ = unix.Close(next)
+		}
+	})
+	if inUse >= limit-min(limit/8, 1024) {
+		return fmt.Errorf("muster is close to its limit of %d open files: raise the hard limit (ulimit -Hn)", limit)
+	}
+	return nil
+}

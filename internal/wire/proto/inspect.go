@@ -1,0 +1,48 @@
+package proto
+
+import (
+	"github.com/muster/muster/internal/observe/status"
+	"github.com/muster/muster/internal/wire"
+)
+
+func init() { wire.Register(Inspect{}, status.Status{}, Probe{}, Probed{}, Dump{}, Progress{}) }
+
+// Depth is how closely to look at a job. Each takes in those before it.
+type Depth int
+
+const (
+	Leader    Depth = iota // only what the leader knows, and no ranks
+	Processes              // what /proc shows
+	Spinning               // where busy threads are, for which each is paused a moment
+	Stacks
+)
+
+// Inspect is a client's request for a status.Status.
+type Inspect struct {
+	Depth Depth
+	Own   bool // only the ranks under the client's own agent
+}
+
+// Probe asks an agent about its ranks. The answer is Probed, with the same Call.
+type Probe struct {
+	Depth     Depth
+	TorchPort int // if set, ranks' connections to it are listed
+}
+
+// Probed is what an agent sees.
+type Probed struct {
+	Ranks      []status.Rank
+	Transfers  bool        // some rank has read or written data, or may have on a GPU
+	Suspended  bool        // by the user's Ctrl-Z, or by a slow reader of the output
+	UsesTorch  bool        // its first rank has loaded torch
+	TorchPeers map[int]int `json:",omitempty"` // ranks, by the local ports of those connections
+}
+
+// Dump asks a client for the stacks of its process. It answers with a Dump whose body they are.
+type Dump struct{}
+
+// Progress has an agent show what the job has long been waiting for. Without What, that wait is over.
+type Progress struct {
+	What string
+	For  status.Seconds
+}
