@@ -214,6 +214,8 @@ func (l *Leader) serve(c *client, f wire.Frame) error {
 		l.waiting(c, m)
 	case proto.Heartbeat:
 		l.attempt.watchdog.beats, l.attempt.watchdog.moved = true, true
+	case proto.Advanced:
+		l.attempt.watchdog.moved = l.attempt.watchdog.moved || !l.attempt.watchdog.beats
 	case proto.Inspect:
 		only := c.seat
 		if !m.Own {

@@ -15,7 +15,7 @@ import (
 )
 
 // Version changes with every change to frames or messages. Both ends must agree on it.
-const Version = 1
+const Version = 2
 
 const (
 	prefixSize = 28

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-VERSION = 1
+VERSION = 2
 NOBODY = -3  # the rank of a client that is none
 
 _PREFIX = struct.Struct("<IIQQI")

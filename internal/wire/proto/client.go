@@ -15,7 +15,7 @@ func init() {
 	wire.Register(
 		Hello{}, Place{}, OK{}, Error{}, Cancel{},
 		Get{}, Set{}, Add{}, Sum{}, Wait{}, Barrier{}, Locate{}, Peers{}, Watch{}, Left{}, Stop{}, Visit{},
-		Waiting{}, Heartbeat{},
+		Waiting{}, Heartbeat{}, Advanced{},
 	)
 }
 
@@ -139,13 +139,15 @@ type Watch struct{}
 type Left struct{ Ranks []Error }
 
 // Waiting tells of a collective that has long been waiting for Ranks, or with no What that the wait is over.
-// Heartbeat is a program's own word that it makes progress. Neither has a reply.
+// Heartbeat is a program's own word that it makes progress, and Advanced tells that it has finished collectives
+// since the last such message. None has a reply.
 type (
 	Waiting struct {
 		What  string
 		Ranks job.RankSet
 	}
 	Heartbeat struct{}
+	Advanced  struct{}
 )
 
 // Stop ends the job. It has no reply: the connection closes when nothing of the job is left.
