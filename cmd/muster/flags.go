@@ -14,6 +14,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/muster/muster/internal/diagnose/printable"
 	"github.com/muster/muster/internal/framework"
 	"github.com/muster/muster/internal/job"
 	"github.com/muster/muster/internal/launch"
@@ -181,7 +182,7 @@ func (f *jobFlags) parseAllow(list string) error {
 }
 
 func (f *jobFlags) parseName(name string) error {
-	if f.Name = name; name == "" || len(name) > 128 || job.Printable(name) != name || name[0] == '-' {
+	if f.Name = name; name == "" || len(name) > 128 || printable.Line(name) != name || name[0] == '-' {
 		return errors.New("give up to 128 printable characters, the first of which is no dash")
 	}
 	return nil

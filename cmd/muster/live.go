@@ -12,6 +12,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/muster/muster/internal/diagnose/printable"
 	"github.com/muster/muster/internal/host/state"
 	"github.com/muster/muster/internal/job"
 	"github.com/muster/muster/internal/launch/ssh"
@@ -32,7 +33,7 @@ func psCommand() *cobra.Command {
 		table := tabwriter.NewWriter(os.Stdout, 0, 0, 2, ' ', 0)
 		fmt.Fprintln(table, "JOB\tNAME\tMODE\tRANKS\tNODES\tLEADER\tAGE\tCOMMAND")
 		for _, j := range jobs {
-			name, host := job.Printable(j.Name), job.Printable(j.Host)
+			name, host := printable.Line(j.Name), printable.Line(j.Host)
 			if name == "" {
 				name = "-"
 			}
@@ -40,7 +41,7 @@ func psCommand() *cobra.Command {
 				host += " (unreachable)"
 			}
 			fmt.Fprintf(table, "%s\t%s\t%s\t%d\t%d\t%s\t%s\t%.60s\n", j.Job, name, j.Mode, j.Size, j.Nodes, host,
-				j.Age.Round(time.Second), job.Printable(strings.Join(j.Command, " ")))
+				j.Age.Round(time.Second), printable.Line(strings.Join(j.Command, " ")))
 		}
 		return failed(table.Flush())
 	}

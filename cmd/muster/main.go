@@ -9,6 +9,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/muster/muster/internal/diagnose/printable"
 	"github.com/muster/muster/internal/job"
 	"github.com/muster/muster/internal/launch"
 	"github.com/muster/muster/internal/wire/proto"
@@ -65,7 +66,7 @@ func exitStatus(err error) int {
 	if status, reported := errors.AsType[exit](err); reported || err == nil {
 		return int(status)
 	}
-	fmt.Fprintln(os.Stderr, "muster:", job.Printable(strings.Join(strings.Fields(err.Error()), " ")))
+	fmt.Fprintln(os.Stderr, "muster:", printable.Line(strings.Join(strings.Fields(err.Error()), " ")))
 	f, isFailure := errors.AsType[failure](err)
 	if !isFailure {
 		return job.ExitUsage

@@ -11,8 +11,8 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/muster/muster/internal/diagnose/printable"
 	"github.com/muster/muster/internal/host/proc"
-	"github.com/muster/muster/internal/job"
 	"github.com/muster/muster/internal/observe/status"
 	"github.com/muster/muster/internal/wire/client"
 	"github.com/muster/muster/internal/wire/proto"
@@ -38,7 +38,7 @@ func statusCommand() *cobra.Command {
 		for shown := false; ; shown = true {
 			s, err := inspect(ctx, session, proto.Spinning)
 			if err != nil && shown && session.Err() != nil {
-				fmt.Fprintln(os.Stderr, "muster:", job.Printable(session.Err().Error()))
+				fmt.Fprintln(os.Stderr, "muster:", printable.Line(session.Err().Error()))
 				return nil
 			} else if err != nil {
 				return err
@@ -66,7 +66,7 @@ func stacksCommand() *cobra.Command {
 	return liveCommand(command, func(ctx context.Context, session *client.Session) error {
 		s, err := inspect(ctx, session, proto.Stacks)
 		if err == nil {
-			_, err = fmt.Println(strings.Join(append([]string{job.Printable(s.Diagnosis)}, s.Stacks()...), "\n"))
+			_, err = fmt.Println(strings.Join(append([]string{printable.Line(s.Diagnosis)}, s.Stacks()...), "\n"))
 		}
 		return err
 	})

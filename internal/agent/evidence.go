@@ -4,6 +4,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/muster/muster/internal/diagnose/lastwords"
 	"github.com/muster/muster/internal/host"
 	"github.com/muster/muster/internal/job"
 )
@@ -89,7 +90,7 @@ func (r *rank) checkLingering() {
 		a.loop.After(wait, r.checkLingering)
 		return
 	}
-	if crashed.IsZero() || !r.ended.IsZero() || job.LostPeer(tail) {
+	if crashed.IsZero() || !r.ended.IsZero() || lastwords.Classify(tail) != lastwords.Own {
 		r.suspected.Store(false)
 		return
 	}
@@ -100,5 +101,5 @@ func (r *rank) checkLingering() {
 		}
 	}
 	// It stays suspected, so this is said once.
-	a.notice("waiting: rank %d printed a traceback %s ago but has not exited (%s)", r.Rank, job.Span(time.Since(crashed)), job.Gist(tail))
+	a.notice("waiting: rank %d printed a traceback %s ago but has not exited (%s)", r.Rank, job.Span(time.Since(crashed)), lastwords.Gist(tail))
 }

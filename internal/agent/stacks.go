@@ -12,8 +12,8 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/muster/muster/internal/diagnose/lastwords"
 	"github.com/muster/muster/internal/host/proc"
-	"github.com/muster/muster/internal/job"
 	"github.com/muster/muster/internal/observe/status"
 	"github.com/muster/muster/internal/wire"
 	"github.com/muster/muster/internal/wire/proto"
@@ -130,7 +130,7 @@ func spy(pid int) string {
 			return stack
 		}
 	}
-	why := append(job.LastWords(complaint.String()), err.Error())[0]
+	why := append(lastwords.Of(complaint.String()), err.Error())[0]
 	if strings.Contains(strings.ToLower(complaint.String()), "permission") {
 		why = "it may not read the process; allow that with `sysctl kernel.yama.ptrace_scope=0`, or SYS_PTRACE in a container"
 	}

@@ -5,6 +5,8 @@ import (
 	"slices"
 	"syscall"
 	"time"
+
+	"github.com/muster/muster/internal/diagnose/lastwords"
 )
 
 // raiseWindow: a rank that began a traceback this shortly before another failed may be dying of it. An older
@@ -56,7 +58,7 @@ func (e *evidence) add(exit Exit, now time.Time) bool {
 		e.live--
 	}
 	delete(e.raised, exit.Rank)
-	r := &record{Exit: exit, onset: now.Add(-exit.Ago), lostPeer: LostPeer(exit.Tail)}
+	r := &record{Exit: exit, onset: now.Add(-exit.Ago), lostPeer: lastwords.Classify(exit.Tail) != lastwords.Own}
 	e.exits[exit.Rank] = r
 	e.weigh(r)
 	return true
@@ -68,7 +70,7 @@ func (e *evidence) amend(exit Exit, now time.Time) {
 		if exit.Raised && !r.Raised {
 			r.onset = slices.MinFunc([]time.Time{r.onset, now.Add(-exit.Ago)}, time.Time.Compare)
 		}
-		r.Exit, r.lostPeer = exit, LostPeer(exit.Tail)
+		r.Exit, r.lostPeer = exit, lastwords.Classify(exit.Tail) != lastwords.Own
 	}
 }
 

@@ -13,6 +13,8 @@ import (
 
 	"golang.org/x/sys/unix"
 	"pgregory.net/rapid"
+
+	"github.com/muster/muster/internal/diagnose/lastwords"
 )
 
 var update = flag.Bool("update", false, "rewrite the scenarios with what the machine does")
@@ -51,8 +53,8 @@ type scenario struct {
 }
 
 var tails = map[string]string{
-	"raised": PythonTraceback + "\n  File \"train.py\", line 88, in step\n    check(loss)\nValueError: loss is NaN\n",
-	"victim": PythonTraceback + "\n  File \"train.py\", line 90, in step\nRuntimeError: Connection closed by peer\n",
+	"raised": lastwords.PythonTraceback + "\n  File \"train.py\", line 88, in step\n    check(loss)\nValueError: loss is NaN\n",
+	"victim": lastwords.PythonTraceback + "\n  File \"train.py\", line 90, in step\nRuntimeError: Connection closed by peer\n",
 }
 
 func (s *scenario) play(t *testing.T, words []string) {

@@ -4,6 +4,8 @@ import (
 	"fmt"
 	"syscall"
 	"time"
+
+	"github.com/muster/muster/internal/diagnose/lastwords"
 )
 
 // Exit statuses of muster's own.
@@ -96,7 +98,7 @@ func blame(exit Exit, plan Plan, what string) Verdict {
 		v.Reason, v.ExitCode = ReasonInternal, ExitInternal
 	}
 	headline := fmt.Sprintf("%s (%s, pid %d) %s after %s", Who(exit.Rank), exit.Host, exit.PID, what, Span(exit.Ran))
-	v.Lines = append([]string{headline}, LastWords(exit.Tail)...)
+	v.Lines = append([]string{headline}, lastwords.Of(exit.Tail)...)
 	return v
 }
 
@@ -122,7 +124,7 @@ func (e *evidence) verdict(plan Plan) Verdict {
 			v.ExitCode = e.firstFailure.Status()
 		}
 		if first := e.firstFailure; first != nil && first.Tail != "" { // this much is inferred, so show from what
-			v.Lines = append(v.Lines, fmt.Sprintf("%s then failed: %s", Who(first.Rank), Gist(first.Tail)))
+			v.Lines = append(v.Lines, fmt.Sprintf("%s then failed: %s", Who(first.Rank), lastwords.Gist(first.Tail)))
 		}
 	}
 	victims := RanksWhere(e.size, func(rank int) bool {

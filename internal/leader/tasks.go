@@ -6,6 +6,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/muster/muster/internal/diagnose/lastwords"
 	"github.com/muster/muster/internal/job"
 	"github.com/muster/muster/internal/wire"
 	"github.com/muster/muster/internal/wire/proto"
@@ -217,7 +218,7 @@ func (p *pool) finished(rank int, f wire.Frame, result proto.Result) {
 
 	result.Rank = rank
 	f = wire.Frame{Message: result, Call: t.call, Body: f.Body.Retain()}
-	if result.Error != "" && t.abandoned.IsZero() && job.LostPeer(result.Error) {
+	if result.Error != "" && t.abandoned.IsZero() && lastwords.Classify(result.Error) != lastwords.Own {
 		p.l.loop.After(victimTime, func() { p.report(t, f); p.dispatchAll() })
 	} else {
 		p.report(t, f)
@@ -239,8 +240,8 @@ func (p *pool) report(t *task, f wire.Frame) {
 	failed := result.Error != ""
 	t.gathered, t.unreported = append(t.gathered, f), t.unreported-1
 	if failed && t.abandoned.IsZero() {
-		p.l.timeline.Mark(result.Rank, "task failed", job.LastWords(result.Error))
-		p.abandon(t, proto.TaskOver{Rank: result.Rank}, fmt.Sprintf("failed on rank %d (%s)", result.Rank, job.Gist(result.Error)))
+		p.l.timeline.Mark(result.Rank, "task failed", lastwords.Of(result.Error))
+		p.abandon(t, proto.TaskOver{Rank: result.Rank}, fmt.Sprintf("failed on rank %d (%s)", result.Rank, lastwords.Gist(result.Error)))
 	}
 	if t.answered || t.unreported == 0 || t.Gather && failed {
 		p.closeCall(t, nil)

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/muster/muster/internal/diagnose/lastwords"
 	"github.com/muster/muster/internal/job"
 	"github.com/muster/muster/internal/observe/trace"
 )
@@ -60,7 +61,7 @@ func (t *timeline) exited(exit job.Exit) {
 	if t.Writer != nil {
 		t.Span(exit.Rank, "life", t.attempt, t.began)
 		if exit.Failed() && !exit.Stopped {
-			t.Mark(exit.Rank, exit.How(), job.LastWords(exit.Tail))
+			t.Mark(exit.Rank, exit.How(), lastwords.Of(exit.Tail))
 		}
 	}
 }

@@ -5,7 +5,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/muster/muster/internal/job"
+	"github.com/muster/muster/internal/diagnose/lastwords"
 )
 
 const (
@@ -29,7 +29,7 @@ func (t *Tail) Write(text []byte) (int, error) {
 	old := len(t.data)
 	t.data = append(t.data, text...)
 	marker := beginsCrash(t.data, old)
-	crashed := marker == job.PythonTraceback || marker != "" && time.Since(t.crashed) > aftermath
+	crashed := marker == lastwords.PythonTraceback || marker != "" && time.Since(t.crashed) > aftermath
 	if crashed {
 		t.crashed = time.Now()
 	}
@@ -45,8 +45,8 @@ func (t *Tail) Write(text []byte) (int, error) {
 
 // beginsCrash returns a marker that ends after old, the length of what has been searched before.
 func beginsCrash(data []byte, old int) string {
-	for _, marker := range job.CrashMarkers {
-		if marker != job.PythonTraceback { // torch puts a label before Python's
+	for _, marker := range lastwords.CrashMarkers {
+		if marker != lastwords.PythonTraceback { // torch puts a label before Python's
 			if old < len(marker) && bytes.HasPrefix(data, []byte(marker)) {
 				return marker
 			}
@@ -70,7 +70,7 @@ func (t *Tail) Read() (tail string, crashed time.Time) {
 			data = whole
 		}
 	}
-	if tail = string(data); !t.crashed.IsZero() && job.EndsInCrash(tail) {
+	if tail = string(data); !t.crashed.IsZero() && lastwords.EndsInCrash(tail) {
 		crashed = t.crashed
 	}
 	return tail, crashed

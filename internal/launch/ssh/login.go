@@ -12,6 +12,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/muster/muster/internal/diagnose/lastwords"
 	"github.com/muster/muster/internal/host/environ"
 	"github.com/muster/muster/internal/host/output"
 	"github.com/muster/muster/internal/host/proc"
@@ -100,7 +101,7 @@ func (sh *shell) lastWords() string {
 	}
 	sh.stderr.Flush()
 	tail, _ := sh.tail.Read()
-	words := job.LastWords(tail)
+	words := lastwords.Of(tail)
 	if len(words) == 0 {
 		return sh.how
 	}

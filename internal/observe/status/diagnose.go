@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/muster/muster/internal/diagnose/printable"
 	"github.com/muster/muster/internal/job"
 )
 
@@ -30,7 +31,7 @@ func are(set job.RankSet, what string) string {
 func Diagnose(ranks []Rank) (line string, suspects job.RankSet) {
 	if lost := inState(ranks, Unreachable); lost != nil {
 		first := ranks[slices.IndexFunc(ranks, func(r Rank) bool { return r.State == Unreachable })]
-		return are(lost, "out of reach: the agent on "+job.Printable(first.Host)+" does not answer"), lost
+		return are(lost, "out of reach: the agent on "+printable.Line(first.Host)+" does not answer"), lost
 	}
 	stopped := inState(ranks, Stopped)
 	if hold, found := LongestHold(ranks); found && (hold.For != nil || stopped == nil) {
@@ -53,7 +54,7 @@ func Diagnose(ranks []Rank) (line string, suspects job.RankSet) {
 	}
 	if spinning != nil {
 		library := ranks[slices.IndexFunc(ranks, func(r Rank) bool { return r.SpinningIn != "" })].SpinningIn
-		parts = append(parts, are(spinning, "spinning in "+job.Printable(library)))
+		parts = append(parts, are(spinning, "spinning in "+printable.Line(library)))
 		if working == nil {
 			suspects = asleep
 		}
@@ -84,12 +85,12 @@ type Hold struct {
 // String completes "they wait".
 func (h Hold) String() string {
 	if h.Kind == ForKey {
-		return "for " + job.Printable(h.What)
+		return "for " + printable.Line(h.What)
 	}
 	if h.For == nil {
-		return "in " + job.Printable(h.What)
+		return "in " + printable.Line(h.What)
 	}
-	return fmt.Sprintf("in %s for %s", job.Printable(h.What), h.For.Named())
+	return fmt.Sprintf("in %s for %s", printable.Line(h.What), h.For.Named())
 }
 
 // LongestHold returns the wait that has lasted longest. Ranks that are only waiting in the same call, further along

@@ -8,7 +8,7 @@ import (
 	"strings"
 	"text/tabwriter"
 
-	"github.com/muster/muster/internal/job"
+	"github.com/muster/muster/internal/diagnose/printable"
 )
 
 // Stacks lists the ranks' stacks, with equal ones merged and the rarest first. An empty line precedes each.
@@ -22,7 +22,7 @@ func (s Status) Stacks() (lines []string) {
 		}
 		lines = append(lines, "", fmt.Sprintf("%s (%s), %s", ranksOf(alike).Named(), place, state(alike[0])))
 		for line := range strings.Lines(alike[0].Stack) {
-			lines = append(lines, "  "+job.Printable(strings.TrimSuffix(line, "\n")))
+			lines = append(lines, "  "+printable.Line(strings.TrimSuffix(line, "\n")))
 		}
 	}
 	return lines
@@ -62,7 +62,7 @@ func format(threads []thread, ours func(frame) bool) string {
 		var text strings.Builder
 		table := tabwriter.NewWriter(&text, 0, 0, 2, ' ', 0)
 		for _, f := range t.trimmed(ours) {
-			fmt.Fprintf(table, "  %.200s\t%.300s\n", job.Printable(f.function), job.Printable(f.place))
+			fmt.Fprintf(table, "  %.200s\t%.300s\n", printable.Line(f.function), printable.Line(f.place))
 		}
 		table.Flush()
 		if counts[text.String()]++; counts[text.String()] == 1 {

@@ -9,6 +9,7 @@ import (
 	"strings"
 	"text/tabwriter"
 
+	"github.com/muster/muster/internal/diagnose/printable"
 	"github.com/muster/muster/internal/job"
 )
 
@@ -20,10 +21,10 @@ const unfolded = 16
 func (s Status) WriteTable(w io.Writer, all bool) error {
 	title := "job " + s.Job
 	if s.Name != "" {
-		title += " (" + job.Printable(s.Name) + ")"
+		title += " (" + printable.Line(s.Name) + ")"
 	}
 	fmt.Fprintf(w, "%s: %s, %s on %s, attempt %d, up %s\n%s\n", title, s.Mode, count(s.Size, "rank"), count(s.Nodes, "node"),
-		s.Attempt, s.Age, job.Printable(s.Diagnosis))
+		s.Attempt, s.Age, printable.Line(s.Diagnosis))
 	if len(s.Ranks) == 0 {
 		return nil
 	}
@@ -50,7 +51,7 @@ func (s Status) WriteTable(w io.Writer, all bool) error {
 			cells[6] = span(alike, func(r Rank) Seconds { return r.Silent }, Seconds.String)
 		}
 		if s.Pool != nil {
-			cells = append(cells, cmp.Or(fmt.Sprintf("%.30s", job.Printable(first.Task)), "-"))
+			cells = append(cells, cmp.Or(fmt.Sprintf("%.30s", printable.Line(first.Task)), "-"))
 		}
 		fmt.Fprintln(table, strings.Join(append(cells, waiting(first, true)), "\t"))
 	}
@@ -83,7 +84,7 @@ func hosts(ranks []Rank) string {
 	if n := len(groupBy(ranks, func(r Rank) string { return r.Host })); n > 1 {
 		return count(n, "host")
 	}
-	return job.Printable(ranks[0].Host)
+	return printable.Line(ranks[0].Host)
 }
 
 func state(r Rank) string {
@@ -97,7 +98,7 @@ func waiting(r Rank, timed bool) string {
 	w := r.Wait
 	switch {
 	case w == nil && r.SpinningIn != "":
-		return "spinning in " + job.Printable(r.SpinningIn)
+		return "spinning in " + printable.Line(r.SpinningIn)
 	case w == nil:
 		return "-"
 	case !timed: // ranks that each wait for a key of their own, or for a neighbour, are still alike

@@ -1,9 +1,12 @@
-package job
+// Package lastwords reads the end of a process's stderr, or the text of an error: what went wrong, and whose fault
+// it may be.
+package lastwords
 
 import (
 	"slices"
 	"strings"
-	"unicode"
+
+	"github.com/muster/muster/internal/diagnose/printable"
 )
 
 const (
@@ -19,8 +22,8 @@ const PythonTraceback = "Traceback (most recent call last):"
 // CrashMarkers begin what a runtime prints when an error is fatal. All but Python's stand at the start of a line.
 var CrashMarkers = []string{PythonTraceback, "panic: ", "fatal error: ", "terminate called ", "Fatal Python error: "}
 
-// LastWords picks the lines of a stderr tail that say what went wrong.
-func LastWords(tail string) []string {
+// Of picks the lines of a stderr tail that say what went wrong.
+func Of(tail string) []string {
 	lines := plainLines(tail)
 	words, found := crash(lines)
 	if !found {
@@ -34,7 +37,7 @@ func LastWords(tail string) []string {
 
 // Gist is the one line of the last words that names the error.
 func Gist(tail string) string {
-	words := slices.DeleteFunc(LastWords(tail), func(line string) bool { return line[0] == ' ' })
+	words := slices.DeleteFunc(Of(tail), func(line string) bool { return line[0] == ' ' })
 	return append(words, "no message")[0]
 }
 
@@ -80,7 +83,7 @@ func plainLines(tail string) []string {
 	var lines []string
 	for line := range strings.Lines(tail) {
 		line = strings.TrimRight(line, " \t\r\n")
-		line = Printable(line[strings.LastIndexByte(line, '\r')+1:])
+		line = printable.Line(line[strings.LastIndexByte(line, '\r')+1:])
 		if label, rest, found := strings.Cut(line, "]:"); found && strings.HasPrefix(label, "[rank") && len(label) < 13 {
 			line = strings.TrimPrefix(rest, " ") // torch's own label
 		}
@@ -92,28 +95,6 @@ func plainLines(tail string) []string {
 		}
 	}
 	return lines
-}
-
-// Printable makes a line from a rank safe for a terminal: colours are dropped, and other controls become U+FFFD.
-func Printable(line string) string {
-	var plain strings.Builder
-	for {
-		before, after, found := strings.Cut(line, "\x1b[")
-		plain.WriteString(before)
-		if !found {
-			break
-		}
-		line = after[strings.IndexFunc(after, func(r rune) bool { return '@' <= r && r <= '~' })+1:]
-	}
-	return strings.Map(func(r rune) rune {
-		switch {
-		case r == '\t':
-			return ' '
-		case unicode.IsControl(r), unicode.Is(unicode.Bidi_Control, r):
-			return unicode.ReplacementChar
-		}
-		return r
-	}, plain.String())
 }
 
 // lostPeerSigns are what communication libraries say when the fault is another rank's.
@@ -134,11 +115,23 @@ var (
 	linkOwners = []string{"gloo", "c10d", "torch/distributed", "nccl", "mpi_", "mpid", "mpich", "mpi4py"}
 )
 
-// LostPeer reports whether the last words of a process, or the text of an error, only tell of a lost peer.
-func LostPeer(tail string) bool {
-	words := strings.ToLower(strings.Join(LastWords(tail), "\n"))
+// Kind says whose trouble an error tells of.
+type Kind int
+
+const (
+	Own    Kind = iota // the process's own, as far as its words show
+	Victim             // it lost a peer
+	Waiter             // it gave up waiting for a peer
+)
+
+// Classify judges the last words of a process, or the text of an error.
+func Classify(tail string) Kind {
+	words := strings.ToLower(strings.Join(Of(tail), "\n"))
 	says := func(signs []string) bool {
 		return slices.ContainsFunc(signs, func(sign string) bool { return strings.Contains(words, sign) })
 	}
-	return says(lostPeerSigns) || says(brokenLinkSigns) && says(linkOwners)
+	if says(lostPeerSigns) || says(brokenLinkSigns) && says(linkOwners) {
+		return Victim
+	}
+	return Own
 }

@@ -1,10 +1,15 @@
-package job
+package lastwords
 
 import (
 	"strings"
 	"testing"
 	"unicode"
 )
+
+var tails = map[string]string{
+	"raised": PythonTraceback + "\n  File \"train.py\", line 88, in step\n    check(loss)\nValueError: loss is NaN\n",
+	"victim": PythonTraceback + "\n  File \"train.py\", line 90, in step\nRuntimeError: Connection closed by peer\n",
+}
 
 var lastWords = []struct{ tail, want string }{
 	{"1\n2\n\n3\n4\n5\n6\n", "2|3|4|5|6"},
@@ -19,11 +24,11 @@ var lastWords = []struct{ tail, want string }{
 
 func TestLastWords(t *testing.T) {
 	for _, c := range lastWords {
-		if got := strings.Join(LastWords(c.tail), "|"); got != c.want {
+		if got := strings.Join(Of(c.tail), "|"); got != c.want {
 			t.Errorf("of %q: got %q, want %q", c.tail, got, c.want)
 		}
 	}
-	if !LostPeer(tails["victim"]) || LostPeer(tails["victim"]+tails["raised"]) || !LostPeer(Exit{Rank: 2}.Departure()) {
+	if !lostPeer(tails["victim"]) || lostPeer(tails["victim"]+tails["raised"]) || !lostPeer("lost rank 2, which has left") {
 		t.Error("only the last error says whether a peer was lost")
 	}
 }
@@ -34,7 +39,7 @@ func TestABrokenLinkIsALostPeerOnlyInACommunicationLibrary(t *testing.T) {
 		"preprocess failed: no such file":                                                     false,
 		"RuntimeError: [gloo/transport/tcp/pair.cc:534] Read error: Connection reset by peer": true,
 	} {
-		if LostPeer(tail) != want {
+		if lostPeer(tail) != want {
 			t.Errorf("%q: got %v", tail, !want)
 		}
 	}
@@ -45,8 +50,10 @@ func FuzzLastWords(f *testing.F) {
 		f.Add(c.tail)
 	}
 	f.Fuzz(func(t *testing.T, tail string) {
-		if words := LastWords(tail); len(words) > mostLastWords || strings.ContainsFunc(strings.Join(words, ""), unicode.IsControl) {
+		if words := Of(tail); len(words) > mostLastWords || strings.ContainsFunc(strings.Join(words, ""), unicode.IsControl) {
 			t.Errorf("got %q", words)
 		}
 	})
 }
+
+func lostPeer(tail string) bool { return Classify(tail) == Victim }
