@@ -112,7 +112,7 @@ func (d *driver) replied(ctx context.Context, f wire.Frame) {
 	c, over, err := d.calls[f.Call], true, error(nil)
 	switch m := f.Message.(type) {
 	case proto.Error:
-		err = publicError(client.Blame(ctx, m))
+		err = publicError(client.WithContextError(ctx, m))
 	case proto.Result:
 		if c == nil {
 			f.Body.Release()

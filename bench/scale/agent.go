@@ -110,7 +110,7 @@ func (a *agent) join(ctx context.Context, address string, secret []byte) (err er
 			f, _ := a.conn.Receive()
 			switch m := f.Message.(type) {
 			case proto.Welcome:
-				a.conn.Beat(m.NodeTimeout)
+				a.conn.SendHeartbeats(m.NodeTimeout)
 				a.conn.Watch(m.NodeTimeout)
 				return nil
 			case proto.Refused:

@@ -99,7 +99,7 @@ func (f *jobFlags) placementFlags(command *cobra.Command) {
 	flags.Var(text(&f.PerNode, "K|gpu|cpu"), "per-node", "ranks on each machine, in place of -n")
 	flags.Var(&value{kind: "LIST", parse: f.parseHosts}, "hosts", "start the agents over ssh, as in a,n[01-04]:8")
 	flags.Var(&value{kind: "FILE", parse: f.readHostfile}, "hostfile", "the same, from a file of Open MPI's or MPICH's kind")
-	flags.Var(text(&f.ssh, "CMD"), "ssh", "the command that reaches a host (default "+ssh.UsualSSH+")")
+	flags.Var(text(&f.ssh, "CMD"), "ssh", "the command that reaches a host (default "+ssh.DefaultCommand+")")
 	flags.Var(number(&f.Nodes, 1, job.MaxNodes), "nodes", "the number of agents, when they are started by hand")
 	flags.Var(number(&f.NodeRank, 0, job.MaxNodes-1), "node-rank", "which of them this is")
 	flags.Var(&value{kind: "HOST:PORT", parse: f.parseLeader}, "leader", "where node 0 listens")

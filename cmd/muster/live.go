@@ -141,7 +141,7 @@ func execCommand() *cobra.Command {
 		if err != nil {
 			return failed(err)
 		}
-		status, err := ssh.Visit(command.Context(), f.Spec, live)
+		status, err := ssh.Exec(command.Context(), f.Spec, live)
 		if err != nil {
 			return failed(err)
 		}

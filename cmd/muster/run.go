@@ -72,7 +72,7 @@ func (f *jobFlags) launch() error {
 	}
 	os.Unsetenv(proto.EnvSecret)
 	if f.hosts != nil {
-		return exit(ssh.SSH(f.Spec, f.hosts, f.ssh))
+		return exit(ssh.Run(f.Spec, f.hosts, f.ssh))
 	}
 	return exit(launch.Main(f.Spec, f.secret))
 }

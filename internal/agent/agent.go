@@ -95,11 +95,11 @@ func New(config Config) (*Agent, error) {
 	}
 	a.Files = append(a.Files, a.socket, a.scratch())
 	if a.Keeper != nil { // before the socket exists, as we may be killed at any moment
-		a.Keeper.Will(a.Files)
+		a.Keeper.SetCleanupList(a.Files)
 	}
 	if a.listener, err = net.Listen("unix", a.socket); err != nil {
 		if a.Keeper != nil {
-			a.Keeper.RevokeWill()
+			a.Keeper.ClearCleanupList()
 		}
 		return nil, err
 	}

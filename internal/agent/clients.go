@@ -41,13 +41,13 @@ func (a *Agent) accept() {
 			conn.Close()
 			continue
 		}
-		full, link := acl.CheckRoom(conn), wire.NewConn(conn)
+		full, link := acl.CheckDescriptors(conn), wire.NewConn(conn)
 		if full != nil {
 			link.Send(wire.Frame{Message: proto.Refuse(full)})
 			link.Close()
 			continue
 		}
-		link.Guard(proto.HangUp)
+		link.LimitAsClient(proto.HangUp)
 		go a.serveClient(link, pid, nil)
 	}
 }
@@ -115,7 +115,7 @@ func (a *Agent) relayClient(link wire.Link, p *peer, first wire.Frame, left func
 		}
 		f.Client = p.number
 		a.Leader.Send(f)
-		a.Leader.Pace()
+		a.Leader.Throttle()
 	}
 	forward(first)
 	wire.Serve(link, forward)

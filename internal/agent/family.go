@@ -56,7 +56,7 @@ func (a *Agent) newFamily(ended func(*child)) *family {
 			a.fail(err)
 			return f
 		}
-		f.keeper.Will(a.Files)
+		f.keeper.SetCleanupList(a.Files)
 		a.retain(nil)
 	}
 	keeper := f.keeper
@@ -77,7 +77,7 @@ func (a *Agent) hasKeeper() bool {
 // there is still one to remove the agent's files if it is killed.
 func (a *Agent) retain(keeper *proc.Keeper) {
 	if a.retained != nil {
-		a.retained.RevokeWill()
+		a.retained.ClearCleanupList()
 	}
 	a.retained = keeper
 }
@@ -104,7 +104,7 @@ func (f *family) spawn(c *child, p proc.Process, open func(*[]*os.File) error) {
 	if err != nil {
 		f.agent.fail(err)
 	}
-	f.heard(proc.Ended{ID: c.Rank, Told: true})
+	f.heard(proc.Ended{ID: c.Rank, Requested: true})
 }
 
 func (f *family) heard(report any) {
@@ -116,14 +116,14 @@ func (f *family) heard(report any) {
 			f.heard(proc.Ended{ID: r.ID, Code: r.Failure.ExitCode})
 		} else if r.Failure != nil {
 			f.agent.tell(*r.Failure)
-			f.heard(proc.Ended{ID: r.ID, Code: r.Failure.ExitCode, Told: true})
+			f.heard(proc.Ended{ID: r.ID, Code: r.Failure.ExitCode, Requested: true})
 		}
 	case proc.Paused:
 		f.pauseChanged(f.children[r.ID], r.Signal)
 	case proc.Ended:
 		c := f.children[r.ID]
 		c.ended, c.paused = time.Now(), time.Time{}
-		c.Code, c.Signal, c.Stopped, c.Ran = r.Code, r.Signal, c.Stopped || r.Told, c.ended.Sub(c.started)
+		c.Code, c.Signal, c.Stopped, c.Ran = r.Code, r.Signal, c.Stopped || r.Requested, c.ended.Sub(c.started)
 		if f.running--; f.ended != nil {
 			f.ended(c)
 		}
@@ -135,13 +135,13 @@ func (f *family) heard(report any) {
 		if f.keeper = nil; r.Err != nil {
 			f.agent.fail(r.Err)
 		} else if f.agent.hasKeeper() {
-			keeper.RevokeWill()
+			keeper.ClearCleanupList()
 		} else {
 			f.agent.retain(keeper)
 		}
 		for id, c := range f.children {
 			if c.ended.IsZero() {
-				f.heard(proc.Ended{ID: id, Signal: syscall.SIGKILL, Told: true})
+				f.heard(proc.Ended{ID: id, Signal: syscall.SIGKILL, Requested: true})
 			}
 		}
 		if f.finishing {

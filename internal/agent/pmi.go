@@ -86,7 +86,7 @@ func (b *pmiBackend) Init() {
 	g := b.rank.gang
 	g.agent.loop.Call(func() {
 		if g.keeper != nil { // only now, since the search costs as much as /dev/shm has files
-			g.keeper.RemoveAfterwards(pmi.SharedMemory(g.pmiName()))
+			g.keeper.RemoveLeftovers(pmi.SharedMemory(g.pmiName()))
 		}
 	})
 	s := b.store().Session

@@ -66,7 +66,7 @@ func (a *Agent) launch(m proto.Launch) {
 	if failure != nil {
 		a.tell(*failure)
 		for _, r := range g.ranks {
-			g.heard(proc.Ended{ID: r.Rank, Told: true})
+			g.heard(proc.Ended{ID: r.Rank, Requested: true})
 		}
 		return
 	}

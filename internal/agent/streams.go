@@ -13,12 +13,12 @@ import (
 )
 
 // voices is where a child's stdout and stderr are shown; nil shows nothing.
-type voices struct{ out, err *output.Voice }
+type voices struct{ out, err *output.Writer }
 
 // rankVoices applies --show and --label to a rank. The last two arguments say what auto means.
 func (a *Agent) rankVoices(console *output.Console, rank int, labelOut, labelErr bool) voices {
 	if t := a.Spec.Torchrun; t != nil { // it has flags of its own for both
-		voice := func(sink *output.Sink, stream job.Stream) *output.Voice {
+		voice := func(sink *output.Sink, stream job.Stream) *output.Writer {
 			switch shown, labelled := t.Shows(rank-a.ranks.attempt.First, stream); {
 			case !shown:
 				return nil
@@ -32,7 +32,7 @@ func (a *Agent) rankVoices(console *output.Console, rank int, labelOut, labelErr
 	if a.Spec.Show != nil && !a.Spec.Show.Has(rank) {
 		return voices{}
 	}
-	voice := func(sink *output.Sink, auto bool) *output.Voice {
+	voice := func(sink *output.Sink, auto bool) *output.Writer {
 		if a.Spec.Label == "always" || a.Spec.Label == "auto" && auto {
 			return sink.Labelled(rank)
 		}
@@ -83,7 +83,7 @@ func (a *Agent) openStreams(c *child, files *[]*os.File, v voices, logPath strin
 		}
 		taps = append(taps, c.log)
 	}
-	open := func(stream **output.Stream, ours *os.File, voice *output.Voice, taps ...io.Writer) (err error) {
+	open := func(stream **output.Stream, ours *os.File, voice *output.Writer, taps ...io.Writer) (err error) {
 		var theirs *os.File
 		if direct && proc.IsTerminal(ours) {
 			theirs, err = proc.Dup(ours)

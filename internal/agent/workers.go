@@ -52,8 +52,8 @@ func (r *rank) feed() {
 }
 
 func (r *rank) divert(v voices) {
-	r.stdout.Divert(v.out)
-	r.stderr.Divert(v.err)
+	r.stdout.Redirect(v.out)
+	r.stderr.Redirect(v.err)
 }
 
 // flushOutput runs off the loop.
@@ -137,7 +137,7 @@ func (g *gang) voicesFor(driver uint64, r *rank) voices {
 type driverWriter struct {
 	agent    *Agent
 	header   proto.Output
-	fallback *output.Voice
+	fallback *output.Writer
 }
 
 func (w driverWriter) Write(text []byte) (int, error) {

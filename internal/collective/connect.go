@@ -80,10 +80,10 @@ func (e *Endpoint) serve(listener net.Listener) {
 		_ = listener.Close()
 	})
 	e.spawn(func() {
-		for lobby := acl.NewLobby(acl.Handshakes, acl.HandshakePatience); ; {
+		for lobby := acl.NewLimiter(acl.MaxHandshakes, acl.HandshakeGrace); ; {
 			socket, err := listener.Accept()
 			if err == nil {
-				lobby.Enter(socket)
+				lobby.Admit(socket)
 				e.workers.Go(func() { e.answer(socket, lobby) })
 			} else if !e.pause(50 * time.Millisecond) { // out of descriptors, perhaps
 				return
@@ -101,11 +101,11 @@ func (e *Endpoint) hold(socket net.Conn) (drop func()) {
 	}
 }
 
-func (e *Endpoint) answer(socket net.Conn, lobby *acl.Lobby) {
+func (e *Endpoint) answer(socket net.Conn, lobby *acl.Limiter) {
 	defer e.hold(socket)()
 	_ = socket.SetDeadline(time.Now().Add(time.Minute))
 	s, err := e.greet(socket, -1)
-	if !lobby.Leave(socket) || err != nil {
+	if !lobby.Release(socket) || err != nil {
 		return // a stranger, or else the dialer reports it
 	}
 	l := e.links[s.peer]

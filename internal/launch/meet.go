@@ -172,7 +172,7 @@ func (l *launcher) follow(ctx context.Context) (m membership, _ error) {
 		})()
 		m.welcome, err = l.introduce(conn)
 		if close(answered); err == nil {
-			conn.Beat(m.welcome.NodeTimeout)
+			conn.SendHeartbeats(m.welcome.NodeTimeout)
 			conn.Watch(m.welcome.NodeTimeout)
 			m.link = conn
 			return m, nil

@@ -68,7 +68,7 @@ func runOwned() int {
 	}
 	proc.Rename(OwnedName)
 	owner := wire.NewConn(socket)
-	owner.Guard(proto.HangUp)
+	owner.LimitAsClient(proto.HangUp)
 	ctx, cancel := context.WithCancel(context.Background())
 	defer cancel()
 	if _, pid, err := proc.Peer(socket); err == nil { // a child that the owner forked may hold its socket open

@@ -71,7 +71,7 @@ func locate(o *Options) (p place, err error) {
 		}
 	}
 	p.speaks = p.node.Index == 0 || o.Meeting == nil && (placement.Engine == "" || placement.Engine == "kubernetes")
-	p.oneMachine = placement.OneMachine
+	p.oneMachine = placement.OneHost
 	p.piped = placement.Engine == "openmpi" || placement.Engine == "jsrun"
 	p.hasty = placement.Engine == "slurm" && spec.Mode != job.Join
 	if placement.OneGPUPerTask && p.node.Index == 0 && spec.Mode != job.Join {

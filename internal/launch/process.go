@@ -41,7 +41,7 @@ func Announce(spec job.Spec, id string, v job.Verdict, console *output.Console) 
 // ownStdin is nil when it is a terminal that we are in the background of: a rank has no job control to keep it from
 // taking the shell's keys.
 func ownStdin() (*os.File, error) {
-	if proc.StdinIsTheShells() {
+	if proc.StdinInBackground() {
 		return nil, nil
 	}
 	return proc.Dup(os.Stdin)

@@ -66,7 +66,7 @@ func (l *Leader) serveAgent(link wire.Link) {
 	if conn, remote := link.(*wire.Conn); remote {
 		via, addr := conn.Addrs()
 		s.addr, s.via = addr.AddrPort().Addr().Unmap(), via.AddrPort().Addr().Unmap()
-		conn.Beat(l.Spec.NodeTimeout)
+		conn.SendHeartbeats(l.Spec.NodeTimeout)
 		conn.Watch(l.Spec.NodeTimeout)
 	}
 	admitted := false
@@ -80,9 +80,9 @@ func (l *Leader) serveAgent(link wire.Link) {
 // serveUser runs the link of a client that has no agent at hand.
 func (l *Leader) serveUser(link *wire.Conn) {
 	defer link.Close()
-	link.Guard(proto.HangUp)
-	link.Beat(l.Spec.NodeTimeout)
-	link.WatchMachine(l.Spec.NodeTimeout) // else tasks would wait for a driver that is cut off to take their output
+	link.LimitAsClient(proto.HangUp)
+	link.SendHeartbeats(l.Spec.NodeTimeout)
+	link.WatchHost(l.Spec.NodeTimeout) // else tasks would wait for a driver that is cut off to take their output
 	s := &seat{link: link, clients: map[uint32]*client{}}
 	wire.Serve(link, func(f wire.Frame) {
 		f.Client = 1
@@ -183,8 +183,8 @@ func (l *Leader) hungUp(s *seat, err error) {
 
 // whyLost does not lay it at an agent's door that it has given up a leader which was silent.
 func (l *Leader) whyLost(s *seat, err error) string {
-	if conn, remote := s.link.(*wire.Conn); remote && conn.Lapse() > 0 && !errors.Is(err, wire.ErrSilent) {
-		return fmt.Sprintf("it hung up after node 0 (%s), the leader, had stood still for %s", l.Host, job.Span(conn.Lapse()))
+	if conn, remote := s.link.(*wire.Conn); remote && conn.RecentStall() > 0 && !errors.Is(err, wire.ErrSilent) {
+		return fmt.Sprintf("it hung up after node 0 (%s), the leader, had stood still for %s", l.Host, job.Span(conn.RecentStall()))
 	}
 	return wire.Why(err)
 }

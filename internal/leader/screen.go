@@ -30,7 +30,7 @@ type speaker struct {
 }
 
 type voice struct {
-	*output.Voice
+	*output.Writer
 	yielded bool
 }
 
@@ -53,7 +53,7 @@ func (s *screen) voice(of speaker) *voice {
 		if of.stderr {
 			sink = s.console.Err
 		}
-		s.voices[of] = &voice{Voice: sink.Plain()}
+		s.voices[of] = &voice{Writer: sink.Plain()}
 	}
 	return s.voices[of]
 }
@@ -98,7 +98,7 @@ func (p *pool) showWaiting(driver *client) {
 func (p *pool) show(driver *client, next piece, wanted bool) error {
 	s, v := driver.screen, driver.screen.voice(next.speaker)
 	if v.yielded = !wanted || len(next.text) == 0; v.yielded {
-		v.Yield()
+		v.ReleaseLine()
 		return errUnwanted // so the job's own output, which may have the start of the line, hears of it too
 	}
 	v.Write(next.text)

@@ -55,9 +55,9 @@ func NewConn(stream io.ReadWriteCloser) *Conn {
 	return c
 }
 
-// Guard holds the peer to the limits of a client. If it breaks them, or the format, it is sent the message that
+// LimitAsClient holds the peer to the limits of a client. If it breaks them, or the format, it is sent the message that
 // lastWord makes of the reason. Call it before Send and Receive.
-func (c *Conn) Guard(lastWord func(error) any) { c.lastWord = lastWord }
+func (c *Conn) LimitAsClient(lastWord func(error) any) { c.lastWord = lastWord }
 
 func (c *Conn) Send(f Frame) {
 	if frames, load := c.out.push(f); frames > maxQueued || load > maxUnread && c.lastWord != nil {
@@ -65,7 +65,7 @@ func (c *Conn) Send(f Frame) {
 	}
 }
 
-func (c *Conn) Pace() { c.out.pace() }
+func (c *Conn) Throttle() { c.out.pace() }
 
 // Flush waits until the frames sent so far have been written, or the link has ended.
 func (c *Conn) Flush() {

@@ -87,7 +87,7 @@ func TestOnlyASilentPeerIsDropped(t *testing.T) {
 			a, b := net.Pipe()
 			watcher, peer := NewConn(a), NewConn(b)
 			if watcher.Watch(30 * time.Second); beats {
-				peer.Beat(30 * time.Second)
+				peer.SendHeartbeats(30 * time.Second)
 			}
 			began := time.Now()
 			hangUp := time.AfterFunc(time.Hour, peer.Close)

@@ -103,16 +103,16 @@ func Accept(l net.Listener, secret func(Role) ([]byte, error), admit func(*Conn,
 	}}
 	ctx, cancelAll := context.WithCancel(context.Background())
 	defer cancelAll()
-	for lobby := acl.NewLobby(acl.Handshakes, acl.HandshakePatience); ; {
+	for lobby := acl.NewLimiter(acl.MaxHandshakes, acl.HandshakeGrace); ; {
 		plain, err := NextConn(l)
 		if err != nil {
 			return
 		}
-		lobby.Enter(plain)
+		lobby.Admit(plain)
 		go func() {
 			conn := tls.Server(plain, byRole)
 			err := handshake(ctx, conn)
-			if !lobby.Leave(plain) || err != nil {
+			if !lobby.Release(plain) || err != nil {
 				plain.Close()
 				return
 			}

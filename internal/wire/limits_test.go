@@ -40,7 +40,7 @@ func TestAClientThatBreaksALimitIsToldWhichAtOnce(t *testing.T) {
 		"message note: unexpected end":                                promise("note {", 6, 0, 0),
 	} {
 		client, server := unixPair(t)
-		server.Guard(lastWord)
+		server.LimitAsClient(lastWord)
 		client.stream.Write(sent)
 		if _, err := server.Receive(); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("the server got %v, want %s", err, want)
@@ -59,7 +59,7 @@ func TestOnlyABulkyMessageHasGigabytes(t *testing.T) {
 	const size = 5 << 30
 	for message, taken := range map[any]bool{cargo{}: true, note{}: false} {
 		from, to := unixPair(t)
-		to.Guard(lastWord)
+		to.LimitAsClient(lastWord)
 		body, err := fill(size, func(f *os.File) error { return f.Truncate(size) })
 		if err != nil {
 			t.Fatal(err)
@@ -104,7 +104,7 @@ func TestAReplyThatIsTooLargeSparesTheLink(t *testing.T) {
 func TestAClientThatDoesNotReadIsDropped(t *testing.T) {
 	ours, _ := net.Pipe()
 	conn, value := NewConn(ours), Bytes(make([]byte, maxBody))
-	conn.Guard(lastWord)
+	conn.LimitAsClient(lastWord)
 	for range 2*maxUnread/maxBody + 1 { // the writer may have taken half
 		conn.Send(Frame{Message: note{}, Body: value})
 	}
@@ -122,7 +122,7 @@ func TestPaceHoldsASenderToItsReader(t *testing.T) {
 				defer from.Close()
 				for ; sent < 3*most; sent++ {
 					from.Send(Frame{Message: note{}, Body: body})
-					from.Pace()
+					from.Throttle()
 				}
 			}()
 			if synctest.Wait(); sent != most {

@@ -10,8 +10,8 @@ type Link interface {
 	// Send queues a frame and never blocks; the protocol above bounds what is outstanding. Frames sent on a
 	// broken link are dropped, and Receive tells.
 	Send(Frame)
-	// Pace waits while much is queued. It slows a sender that nothing else bounds.
-	Pace()
+	// Throttle waits while much is queued. It slows a sender that nothing else bounds.
+	Throttle()
 	// Receive waits for the next frame. It is for one goroutine only.
 	Receive() (Frame, error)
 	// Close ends the link once the queued frames have left. It does not wait for that.
@@ -29,7 +29,7 @@ func Serve(link Link, handle func(Frame)) error {
 	}
 }
 
-// Pace waits while more than this many frames, or bytes of their bodies, are queued.
+// Throttle waits while more than this many frames, or bytes of their bodies, are queued.
 const paceFrames, paceBytes = 16 << 10, 64 << 20
 
 // queue hands frames from any goroutine to one reader.
@@ -117,7 +117,7 @@ type pipeEnd struct {
 
 func (p *pipeEnd) Send(f Frame) { p.out.push(f) }
 
-func (p *pipeEnd) Pace() { p.out.pace() }
+func (p *pipeEnd) Throttle() { p.out.pace() }
 
 func (p *pipeEnd) Receive() (Frame, error) {
 	if p.next == len(p.batch) {

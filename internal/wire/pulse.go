@@ -55,8 +55,8 @@ func (l listener) Read(p []byte) (int, error) {
 	return n, err
 }
 
-// Beat sends heartbeats for a peer that will Watch with this timeout.
-func (c *Conn) Beat(timeout time.Duration) {
+// SendHeartbeats sends heartbeats for a peer that will Watch with this timeout.
+func (c *Conn) SendHeartbeats(timeout time.Duration) {
 	c.pulse.sent.Store(&heartbeat{at: time.Now(), timeout: timeout})
 	go c.everyBeat(timeout, func() {
 		c.pulse.sent.Store(new(c.pulse.sent.Load().next()))
@@ -64,9 +64,9 @@ func (c *Conn) Beat(timeout time.Duration) {
 	})
 }
 
-// Lapse says for how long this process has just stood still, if that may have made the peer give it up. Call it
-// after Beat.
-func (c *Conn) Lapse() time.Duration { return c.pulse.sent.Load().next().lapse }
+// RecentStall says for how long this process has just stood still, if that may have made the peer give it up. Call it
+// after SendHeartbeats.
+func (c *Conn) RecentStall() time.Duration { return c.pulse.sent.Load().next().lapse }
 
 // Watch aborts the link when the peer is silent for timeout. It counts beats rather than reading the clock, so time
 // that this process spends suspended does not count, nor time in which nobody is in Receive.
@@ -74,9 +74,9 @@ func (c *Conn) Watch(timeout time.Duration) {
 	c.watch(timeout, func() bool { return c.pulse.heard.Swap(false) || !c.pulse.listening.Load() })
 }
 
-// WatchMachine aborts a TCP link when the peer's machine acknowledges nothing for timeout. The peer itself may be
-// suspended. It needs Beat, so that there is something to acknowledge.
-func (c *Conn) WatchMachine(timeout time.Duration) {
+// WatchHost aborts a TCP link when the peer's machine acknowledges nothing for timeout. The peer itself may be
+// suspended. It needs SendHeartbeats, so that there is something to acknowledge.
+func (c *Conn) WatchHost(timeout time.Duration) {
 	socket, isTCP := c.socket().(*net.TCPConn)
 	if !isTCP {
 		return

@@ -61,7 +61,7 @@ func NewConsole(stdout, stderr io.Writer, traits Traits, failed func(name string
 // Say prints lines of muster's own.
 func (c *Console) Say(lines ...string) {
 	if len(lines) > 0 {
-		c.Err.put(&Voice{label: "muster: "}, []byte(strings.Join(lines, "\n")+"\n"), false)
+		c.Err.put(&Writer{label: "muster: "}, []byte(strings.Join(lines, "\n")+"\n"), false)
 	}
 }
 
@@ -102,15 +102,15 @@ type Sink struct {
 // floor is the right to write. Whoever leaves a line unfinished keeps it, for a while.
 type floor struct {
 	sync.Mutex
-	owner    *Voice
+	owner    *Writer
 	until    time.Time
 	released chan struct{}
 	buf      []byte
 	progress *Sink // which shows a progress line
 }
 
-// Voice is one writer's place at a sink.
-type Voice struct {
+// Writer is one writer's place at a sink.
+type Writer struct {
 	sink  *Sink
 	label string
 	cut   bool // its present line has been broken, so nobody waits for the rest
@@ -120,33 +120,33 @@ type Voice struct {
 func (s *Sink) Terminal() bool { return s.terminal }
 
 // Plain returns a voice without a label.
-func (s *Sink) Plain() *Voice { return &Voice{sink: s} }
+func (s *Sink) Plain() *Writer { return &Writer{sink: s} }
 
 // Named returns a voice whose lines begin with a name in brackets.
-func (s *Sink) Named(name string) *Voice { return &Voice{sink: s, label: "[" + name + "] "} }
+func (s *Sink) Named(name string) *Writer { return &Writer{sink: s, label: "[" + name + "] "} }
 
 // Labelled returns the voice of a rank.
-func (s *Sink) Labelled(rank int) *Voice {
+func (s *Sink) Labelled(rank int) *Writer {
 	if !s.colour {
 		return s.Named(fmt.Sprint(rank))
 	}
 	palette := [...]int{36, 33, 32, 35, 34, 96, 93, 92, 95, 94} // no red, which would look like an error
-	return &Voice{sink: s, label: fmt.Sprintf("\x1b[%dm[%d]\x1b[0m ", palette[rank%len(palette)], rank)}
+	return &Writer{sink: s, label: fmt.Sprintf("\x1b[%dm[%d]\x1b[0m ", palette[rank%len(palette)], rank)}
 }
 
-// Write relays what another console has written: text that is in lines already, or nothing for Yield.
-func (v *Voice) Write(text []byte) (int, error) {
+// Write relays what another console has written: text that is in lines already, or nothing for ReleaseLine.
+func (v *Writer) Write(text []byte) (int, error) {
 	if len(text) > 0 {
 		v.sink.put(v, text, len(text) >= readSize)
 	} else {
-		v.Yield()
+		v.ReleaseLine()
 	}
 	return len(text), nil
 }
 
 // put writes text, waiting while another voice has the floor. With more, the line is unfinished only because it is
 // very long.
-func (s *Sink) put(v *Voice, text []byte, more bool) {
+func (s *Sink) put(v *Writer, text []byte, more bool) {
 	f := s.floor
 	f.Lock()
 	defer f.Unlock()
@@ -198,12 +198,12 @@ func (s *Sink) put(v *Voice, text []byte, more bool) {
 	}
 }
 
-func (f *floor) heldAgainst(v *Voice) bool {
+func (f *floor) heldAgainst(v *Writer) bool {
 	return f.owner != nil && f.owner != v && time.Now().Before(f.until)
 }
 
 // MustWait reports whether another voice has the floor.
-func (v *Voice) MustWait() bool {
+func (v *Writer) MustWait() bool {
 	if v == nil {
 		return false
 	}
@@ -218,9 +218,9 @@ func (f *floor) release() {
 	f.owner = nil
 }
 
-// Yield tells that the voice's unfinished line will not go on, so that nobody waits for it. A writer that leads to
+// ReleaseLine tells that the voice's unfinished line will not go on, so that nobody waits for it. A writer that leads to
 // another console hears of that as an empty write.
-func (v *Voice) Yield() {
+func (v *Writer) ReleaseLine() {
 	f := v.sink.floor
 	f.Lock()
 	defer f.Unlock()

@@ -27,17 +27,17 @@ type Stream struct {
 	pipe  *os.File
 	raw   syscall.RawConn
 	taps  []io.Writer
-	voice atomic.Pointer[Voice]
+	voice atomic.Pointer[Writer]
 	done  chan struct{}
 
 	mu      sync.Mutex
-	pending []byte // the start of a line, or text that waits for the floor
-	open    *Voice // which has shown the start of the present line
+	pending []byte  // the start of a line, or text that waits for the floor
+	open    *Writer // which has shown the start of the present line
 	timer   *time.Timer
 }
 
 // Relay takes over the non-blocking end of a pipe. Its text goes to the voice, if there is one, and to each tap.
-func Relay(pipe *os.File, voice *Voice, taps ...io.Writer) *Stream {
+func Relay(pipe *os.File, voice *Writer, taps ...io.Writer) *Stream {
 	s := &Stream{pipe: pipe, taps: taps, done: make(chan struct{})}
 	s.raw, _ = pipe.SyscallConn() // fails only for a nil file
 	s.voice.Store(voice)
@@ -57,8 +57,8 @@ func Relay(pipe *os.File, voice *Voice, taps ...io.Writer) *Stream {
 	return s
 }
 
-// Divert sends the text that is read from now on to another voice.
-func (s *Stream) Divert(voice *Voice) { s.voice.Store(voice) }
+// Redirect sends the text that is read from now on to another voice.
+func (s *Stream) Redirect(voice *Writer) { s.voice.Store(voice) }
 
 // Flush relays all that has been written to the pipe so far, an unfinished line too.
 func (s *Stream) Flush() {
@@ -71,7 +71,7 @@ func (s *Stream) Flush() {
 	})
 	s.showPending(false)
 	if s.open != nil {
-		s.open.Yield()
+		s.open.ReleaseLine()
 		s.open = nil
 	}
 }
@@ -158,7 +158,7 @@ func (s *Stream) showPending(more bool) {
 	s.pending = nil
 }
 
-func (s *Stream) show(text []byte, more bool) *Voice {
+func (s *Stream) show(text []byte, more bool) *Writer {
 	voice := s.voice.Load()
 	if voice != nil {
 		voice.sink.put(voice, text, more)

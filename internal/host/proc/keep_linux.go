@@ -213,10 +213,10 @@ func (f *family) reap() bool {
 			f.conn.Send(wire.Frame{Message: Paused{ID: c.id}})
 		case status.Signaled():
 			delete(f.children, pid)
-			f.conn.Send(wire.Frame{Message: Ended{ID: c.id, Signal: status.Signal(), Told: slices.Contains(c.told, status.Signal())}})
+			f.conn.Send(wire.Frame{Message: Ended{ID: c.id, Signal: status.Signal(), Requested: slices.Contains(c.told, status.Signal())}})
 		default:
 			delete(f.children, pid)
-			f.conn.Send(wire.Frame{Message: Ended{ID: c.id, Code: status.ExitStatus(), Told: c.told != nil}})
+			f.conn.Send(wire.Frame{Message: Ended{ID: c.id, Code: status.ExitStatus(), Requested: c.told != nil}})
 		}
 	}
 }

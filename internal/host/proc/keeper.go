@@ -43,11 +43,11 @@ type (
 		ID, PID int
 		Failure *job.Failed `json:",omitempty"`
 	}
-	// Ended: the process is reaped. Told means that it had been told to end.
+	// Ended: the process is reaped. Requested means that it had been told to end.
 	Ended struct {
-		ID, Code int
-		Signal   syscall.Signal
-		Told     bool
+		ID, Code  int
+		Signal    syscall.Signal
+		Requested bool
 	}
 	// Paused: a signal has stopped the process or, with Signal 0, it runs again.
 	Paused struct {
@@ -144,19 +144,19 @@ func (k *Keeper) Signal(signal syscall.Signal, ids ...int) {
 	k.conn.Send(wire.Frame{Message: signalOrder{ids, signal}})
 }
 
-// Will names the files to remove if this program is killed, and holds from the moment that it returns. It must be
+// SetCleanupList names the files to remove if this program is killed, and holds from the moment that it returns. It must be
 // the keeper's first order, for which there is always room in the socket. The keeper then stays, even after Done,
-// until RevokeWill.
-func (k *Keeper) Will(paths []string) {
+// until ClearCleanupList.
+func (k *Keeper) SetCleanupList(paths []string) {
 	k.conn.Send(wire.Frame{Message: willOrder{paths}})
 	k.conn.Flush()
 }
 
-// RevokeWill lets the keeper go when it is done, and leave the files.
-func (k *Keeper) RevokeWill() { k.conn.Send(wire.Frame{Message: willOrder{}}) }
+// ClearCleanupList lets the keeper go when it is done, and leave the files.
+func (k *Keeper) ClearCleanupList() { k.conn.Send(wire.Frame{Message: willOrder{}}) }
 
-// RemoveAfterwards names, by a glob pattern, files that the family may leave. They go when its last process has.
-func (k *Keeper) RemoveAfterwards(pattern string) {
+// RemoveLeftovers names, by a glob pattern, files that the family may leave. They go when its last process has.
+func (k *Keeper) RemoveLeftovers(pattern string) {
 	k.conn.Send(wire.Frame{Message: litterOrder{pattern}})
 }
 

@@ -20,8 +20,8 @@ func Terminal() (present, foreground bool) {
 	return true, err == nil && int(int32(group)) == syscall.Getpgrp()
 }
 
-// StdinIsTheShells reports whether stdin is a terminal that this process is in the background of.
-func StdinIsTheShells() bool {
+// StdinInBackground reports whether stdin is a terminal that this process is in the background of.
+func StdinInBackground() bool {
 	present, foreground := Terminal()
 	return present && !foreground && IsTerminal(os.Stdin)
 }

@@ -21,8 +21,8 @@ type Placement struct {
 	Leader string
 	// FirstHost is the first that the engine lists, if the launch spans several. Process 0 is there in the usual layouts.
 	FirstHost string
-	// OneMachine says that the whole launch is known to be on this machine.
-	OneMachine bool
+	// OneHost says that the whole launch is known to be on this machine.
+	OneHost bool
 	// MPI says that the engine offers its tasks an MPI world.
 	MPI bool
 	// PMIFD is the inherited descriptor of the engine's PMI server, or -1.

@@ -13,7 +13,7 @@ func (v *variables) mpiTask(engine, rankKey, sizeKey, localSizeKey string) Place
 	p := v.place(engine, rankKey, sizeKey)
 	p.MPI = true
 	local := v.number(localSizeKey, 1, -1)
-	p.OneMachine, p.OneGPUPerTask = local == p.Count, local > 1 && v.oneGPU()
+	p.OneHost, p.OneGPUPerTask = local == p.Count, local > 1 && v.oneGPU()
 	return p
 }
 

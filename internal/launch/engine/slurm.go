@@ -23,7 +23,7 @@ func slurm(v *variables) Placement {
 	if v.has("SLURM_STEP_ID") {
 		p.Job = v.job("slurm", "SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_CLUSTER_NAME", "SLURM_RESTART_COUNT")
 	}
-	if p.OneMachine = len(hosts) == 1; len(hosts) > 1 {
+	if p.OneHost = len(hosts) == 1; len(hosts) > 1 {
 		p.FirstHost = hosts[0].Name
 	}
 	p.PMIFD = v.pmiFD()

@@ -85,7 +85,7 @@ func Agent(greet bool) int {
 		conclude("", job.Failure(job.ExitInternal, err), nil)
 		return job.ExitInternal
 	}
-	u.conn.Beat(b.Spec.NodeTimeout)
+	u.conn.SendHeartbeats(b.Spec.NodeTimeout)
 	go u.listen(b.Spec.NodeRank)
 	go u.watchLease(b.Spec.NodeTimeout)
 	go func() {

@@ -151,8 +151,8 @@ func nodeLost(format string, args ...any) job.Verdict {
 
 func (l *launcher) print(conn *wire.Conn, texts <-chan wire.Frame) {
 	stdout, stderr := l.console.Out.Plain(), l.console.Err.Plain()
-	defer stdout.Yield()
-	defer stderr.Yield()
+	defer stdout.ReleaseLine()
+	defer stderr.ReleaseLine()
 	for f := range texts {
 		text, _ := f.Body.Read()
 		f.Body.Release()
@@ -168,7 +168,7 @@ func (l *launcher) print(conn *wire.Conn, texts <-chan wire.Frame) {
 // sendInput leaves a terminal alone while we are in its background.
 func sendInput(conn *wire.Conn) {
 	data, n := make([]byte, 32<<10), 0
-	if !proc.StdinIsTheShells() {
+	if !proc.StdinInBackground() {
 		n, _ = os.Stdin.Read(data)
 	}
 	conn.Send(wire.Frame{Message: input{}, Body: wire.Bytes(data[:n])})

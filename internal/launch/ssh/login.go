@@ -163,7 +163,7 @@ func (l *login) try() (*wire.Conn, error) {
 		}
 	}
 	sh.stderr.Flush()
-	sh.stderr.Divert(l.launcher.console.Err.Named(l.name))
+	sh.stderr.Redirect(l.launcher.console.Err.Named(l.name))
 	stream.ReadCloser = struct {
 		io.Reader
 		io.Closer

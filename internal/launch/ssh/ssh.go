@@ -17,12 +17,12 @@ import (
 	"github.com/muster/muster/internal/wire/proto"
 )
 
-// UsualSSH may use the user's shared connection, but starts none: that would end with the job, and with it any login
+// DefaultCommand may use the user's shared connection, but starts none: that would end with the job, and with it any login
 // that had come to use it. It forwards no X11, for which every host would lock the same file in a shared home.
-const UsualSSH = "ssh -T -x -o BatchMode=yes -o ControlMaster=no"
+const DefaultCommand = "ssh -T -x -o BatchMode=yes -o ControlMaster=no"
 
-// SSH runs a job on hosts, and returns its exit status. ssh is the shell command to reach one; empty for the usual.
-func SSH(spec job.Spec, hosts []engine.Host, ssh string) int {
+// Run runs a job on hosts, and returns its exit status. ssh is the shell command to reach one; empty for the usual.
+func Run(spec job.Spec, hosts []engine.Host, ssh string) int {
 	setting, err := carried("SSH_", "XDG_RUNTIME_DIR=", "XDG_SESSION_", "DISPLAY=", "DBUS_", "KRB5CCNAME=")
 	setting.Env = slices.DeleteFunc(setting.Env, host.NamesOwnGPUs)
 	l := newLauncher(spec, setting)
@@ -80,7 +80,7 @@ func agentCommand(ssh, name string) []string {
 	}
 	script := `[ -x "$0" ] && exec "$0" "$@"; exec muster "$@"`
 	there := strings.Join([]string{"exec /bin/sh -c", quote(script), quote(self), agent.GuestCommand, "--greet"}, " ")
-	return []string{"/bin/sh", "-c", "exec " + cmp.Or(ssh, UsualSSH) + ` "$@"`, "ssh", name, there}
+	return []string{"/bin/sh", "-c", "exec " + cmp.Or(ssh, DefaultCommand) + ` "$@"`, "ssh", name, there}
 }
 
 // quote suits any login shell: inside single quotes, csh still expands ! and fish still reads \.

@@ -14,8 +14,8 @@ import (
 	"github.com/muster/muster/internal/wire/proto"
 )
 
-// Visit runs a job in the places of a live one, with as many ranks in each, and returns its exit status.
-func Visit(ctx context.Context, spec job.Spec, live client.Job) (int, error) {
+// Exec runs a job in the places of a live one, with as many ranks in each, and returns its exit status.
+func Exec(ctx context.Context, spec job.Spec, live client.Job) (int, error) {
 	session, err := live.Open(ctx)
 	if err != nil {
 		return 0, err

@@ -32,7 +32,7 @@ type Server struct {
 	http        http.Server
 	allRanks    bool
 	socket      atomic.Pointer[string]
-	connections *acl.Lobby
+	connections *acl.Limiter
 	inspections singleflight.Group
 }
 
@@ -42,7 +42,7 @@ func Listen(addr string, allRanks bool) (*Server, error) {
 	if err != nil {
 		return nil, fmt.Errorf("--http: %w", err)
 	}
-	s, routes := &Server{allRanks: allRanks, connections: acl.NewLobby(mostConnections, 0)}, http.NewServeMux()
+	s, routes := &Server{allRanks: allRanks, connections: acl.NewLimiter(mostConnections, 0)}, http.NewServeMux()
 	routes.Handle("GET /healthz", s.probe(func(st status.Status) bool { return st.Healthy }))
 	routes.Handle("GET /readyz", s.probe(func(st status.Status) bool { return st.Ready }))
 	routes.HandleFunc("GET /metrics", s.metrics)
@@ -57,9 +57,9 @@ func Listen(addr string, allRanks bool) (*Server, error) {
 func (s *Server) limit(conn net.Conn, state http.ConnState) {
 	switch state {
 	case http.StateNew:
-		s.connections.Enter(conn)
+		s.connections.Admit(conn)
 	case http.StateClosed:
-		s.connections.Leave(conn)
+		s.connections.Release(conn)
 	}
 }
 

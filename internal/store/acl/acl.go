@@ -17,7 +17,7 @@ import (
 // user, and any other peer only if allowed says so. allowed gets addresses without IPv4 mapping or zone; nil allows none.
 //
 // Other connections are closed unread. That includes a local peer that has closed before it is accepted, because the
-// kernel no longer knows whose it was. So are those that CheckRoom objects to, which crowded hears of. Accept waits out
+// kernel no longer knows whose it was. So are those that CheckDescriptors objects to, which crowded hears of. Accept waits out
 // a shortage of descriptors or memory.
 func Listener(l net.Listener, allowed func(netip.Addr) bool, crowded func(error)) net.Listener {
 	return &listener{Listener: l, allowed: allowed, crowded: crowded, uid: uint32(os.Geteuid()), closed: make(chan struct{})}
@@ -41,7 +41,7 @@ func (l *listener) Accept() (net.Conn, error) {
 		}
 		admitted, err := persist(l.closed, func() (bool, error) { return l.admits(conn) })
 		if admitted {
-			full := CheckRoom(conn)
+			full := CheckDescriptors(conn)
 			if full == nil {
 				return conn, nil
 			}

@@ -16,9 +16,9 @@ func descriptors() int {
 	return int(min(limit.Cur, math.MaxInt32))
 }
 
-// CheckRoom reports an error if keeping a connection would eat into the process's last descriptors,
+// CheckDescriptors reports an error if keeping a connection would eat into the process's last descriptors,
 // which the job needs for its pipes, its files and its shared memory.
-func CheckRoom(conn net.Conn) error {
+func CheckDescriptors(conn net.Conn) error {
 	socket, ok := conn.(syscall.Conn)
 	if !ok {
 		return nil

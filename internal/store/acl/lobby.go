@@ -9,13 +9,13 @@ import (
 
 // The seats and the patience of a lobby for handshakes.
 const (
-	Handshakes        = 1024
-	HandshakePatience = 5 * time.Second
+	MaxHandshakes  = 1024
+	HandshakeGrace = 5 * time.Second
 )
 
-// A Lobby bounds the connections that have yet to prove themselves. When it is full, the oldest gives way to a
+// A Limiter bounds the connections that have yet to prove themselves. When it is full, the oldest gives way to a
 // newcomer, so those that stall can neither use up the descriptors nor keep others out.
-type Lobby struct {
+type Limiter struct {
 	seats    int
 	patience time.Duration
 	vacancy  chan struct{}
@@ -30,17 +30,17 @@ type guest struct {
 	came time.Time
 }
 
-// NewLobby returns a lobby with this many seats, or with a quarter of the process's descriptors if that is fewer. A
+// NewLimiter returns a lobby with this many seats, or with a quarter of the process's descriptors if that is fewer. A
 // connection keeps its seat for at least patience: in a crowd, each would otherwise be dropped before it was through.
-func NewLobby(seats int, patience time.Duration) *Lobby {
-	return &Lobby{
+func NewLimiter(seats int, patience time.Duration) *Limiter {
+	return &Limiter{
 		seats: min(seats, descriptors()/4), patience: patience,
 		vacancy: make(chan struct{}, 1), guests: map[io.Closer]*list.Element{},
 	}
 }
 
-// Enter waits until conn has a seat, which it may have to close another connection for. It is for one goroutine.
-func (l *Lobby) Enter(conn io.Closer) {
+// Admit waits until conn has a seat, which it may have to close another connection for. It is for one goroutine.
+func (l *Limiter) Admit(conn io.Closer) {
 	for {
 		oldest, seated := l.seat(conn)
 		if seated {
@@ -49,14 +49,14 @@ func (l *Lobby) Enter(conn io.Closer) {
 		select {
 		case <-l.vacancy:
 		case <-time.After(time.Until(oldest.came.Add(l.patience))):
-			if l.Leave(oldest.conn) {
+			if l.Release(oldest.conn) {
 				oldest.conn.Close()
 			}
 		}
 	}
 }
 
-func (l *Lobby) seat(conn io.Closer) (oldest guest, seated bool) {
+func (l *Limiter) seat(conn io.Closer) (oldest guest, seated bool) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if len(l.guests) == l.seats {
@@ -66,8 +66,8 @@ func (l *Lobby) seat(conn io.Closer) (oldest guest, seated bool) {
 	return guest{}, true
 }
 
-// Leave frees conn's seat. It reports false if conn has had to give way.
-func (l *Lobby) Leave(conn io.Closer) bool {
+// Release frees conn's seat. It reports false if conn has had to give way.
+func (l *Limiter) Release(conn io.Closer) bool {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	place, seated := l.guests[conn]

@@ -159,19 +159,19 @@ func (s *Session) Call(ctx context.Context, request any, body *wire.Blob) (f wir
 		select {
 		case f = <-replies:
 		case <-s.done:
-			return f, Blame(ctx, s.Err())
+			return f, WithContextError(ctx, s.Err())
 		case <-time.After(CancelTime):
 			return f, context.Cause(ctx)
 		}
 	}
 	if failure, failed := f.Message.(proto.Error); failed {
-		return f, Blame(ctx, failure)
+		return f, WithContextError(ctx, failure)
 	}
 	return f, nil
 }
 
-// Blame adds the context's error to the timeout with which a cancelled call is answered.
-func Blame(ctx context.Context, err error) error {
+// WithContextError adds the context's error to the timeout with which a cancelled call is answered.
+func WithContextError(ctx context.Context, err error) error {
 	if failure, _ := errors.AsType[proto.Error](err); ctx.Err() != nil && failure.Kind == proto.KindTimeout {
 		return fmt.Errorf("%w: %w", context.Cause(ctx), err)
 	}
