@@ -13,7 +13,9 @@ MADE_BY_MUSTER = {"Group"}  # so their constructors are private
 
 def statements(module):
     """The top level of a module, with what it has for type checkers only."""
-    for node in ast.parse((PACKAGE / f"{module}.py").read_text()).body:
+    path = PACKAGE / module.replace(".", "/")
+    path = path / "__init__.py" if path.is_dir() else path.with_suffix(".py")
+    for node in ast.parse(path.read_text()).body:
         yield from node.body if isinstance(node, ast.If) else [node]
 
 
@@ -60,7 +62,7 @@ def describe(node):
 
 
 def surface():
-    for module in "__init__", *(path.stem for path in PACKAGE.glob("[a-z]*.py")):
+    for module in "__init__", *(path.stem for path in PACKAGE.glob("[a-z]*") if path.suffix in ("", ".py")):
         [names] = [ast.literal_eval(node.value) for node in statements(module) if name_of(node) == "__all__"]
         prefix = "muster" if module == "__init__" else f"muster.{module}"
         yield f"{prefix}: module"

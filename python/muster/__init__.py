@@ -6,8 +6,8 @@ from muster._job import barrier, heartbeat, init, rank, release, state, world_si
 
 TYPE_CHECKING = False  # importing typing would slow every worker's start
 if TYPE_CHECKING:
-    from muster._group import Group, group, mesh, world
-    from muster._pool import Pool
+    from muster._group.group import Group, group, mesh, world
+    from muster._pool.pool import Pool
 
 __all__ = [
     "Error",
@@ -30,7 +30,7 @@ __all__ = [
 ]
 
 # Names that are imported on first use, since most workers never need them.
-_LAZY = {"Pool": "muster._pool"} | dict.fromkeys(["Group", "group", "mesh", "world"], "muster._group")
+_LAZY = {"Pool": "muster._pool.pool"} | dict.fromkeys(["Group", "group", "mesh", "world"], "muster._group.group")
 
 if not TYPE_CHECKING:
 

@@ -8,9 +8,10 @@ import os
 import signal
 import sys
 
-from muster import _job, _payload
+from muster import _job
 from muster._errors import Error
-from muster._task import Unpacker, runtime
+from muster._pool import payload
+from muster._pool.task import Unpacker, runtime
 from muster._wire import Body, Connection, Shared, message
 
 TYPE_CHECKING = False
@@ -88,13 +89,13 @@ class _Worker:
                 value = None
         finally:
             self._running = 0
-        return _payload.pack(value)
+        return payload.pack(value)
 
     def _stream(self, number: int, items: Iterable[object]) -> None:
         header = message("Item", Task=number)
         for item in items:
             self._running = 0  # an interrupt must not tear a frame; the leader ends this wait itself
-            self._tasks.request(header, _payload.pack(item))
+            self._tasks.request(header, payload.pack(item))
             self._allow_interrupt(number)
 
     def _allow_interrupt(self, number: int) -> None:
@@ -134,7 +135,7 @@ def _failure(error: BaseException) -> tuple[bytes, Body]:
     if len(text) > _MOST_TRACEBACK:
         text = f"{text[: _MOST_TRACEBACK // 2]}\n...\n{text[-_MOST_TRACEBACK // 2 :]}"
     try:
-        body = _payload.pack(error)
+        body = payload.pack(error)
     except Exception:  # the text will have to do
         body = b""
     return message("Result", Error=text), body

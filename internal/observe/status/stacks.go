@@ -3,7 +3,7 @@ package status
 import (
 	"encoding/json"
 	"fmt"
-	"path"
+	"regexp"
 	"slices"
 	"strings"
 	"text/tabwriter"
@@ -80,9 +80,11 @@ func format(threads []thread, ours func(frame) bool) string {
 	return stack
 }
 
+var musterPythonFile = regexp.MustCompile(`(^|/)muster/((_pool|_group|torch|mindspore)/)?\w+\.py:`)
+
 // inMusterPython takes in the line that starts a worker, which has no file.
 func inMusterPython(f frame) bool {
-	return path.Base(path.Dir(f.place)) == "muster" && strings.Contains(f.place, ".py:") || f.place == "<string>:1"
+	return musterPythonFile.MatchString(f.place) || f.place == "<string>:1"
 }
 
 // FromFaulthandler reads what Python's faulthandler writes, the main thread last.

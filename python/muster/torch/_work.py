@@ -14,8 +14,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from muster import _group, _job
+from muster import _job
 from muster._errors import Error, Timeout
+from muster._group.group import detach
 
 
 class Work(dist.Work):
@@ -146,5 +147,5 @@ os.register_at_fork(after_in_child=lanes.reset)
 @atexit.register
 def _finish() -> None:
     """A thread that is inside torch when the interpreter shuts down aborts the process."""
-    _group.detach()
+    detach()
     lanes.stop()

@@ -13,9 +13,9 @@ import pickle
 import threading
 
 from muster import _job
-from muster._buffers import inspect, inspect_pair
 from muster._errors import Error, from_reply
-from muster._library import Library
+from muster._group.buffers import inspect, inspect_pair
+from muster._group.library import Library
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import urlsplit
 
-from muster import _last_out, _scheduler
 from muster._errors import Error
-from muster._meeting import meeting
+from muster.mindspore import _last_out, _scheduler
+from muster.mindspore._meeting import meeting
 
 __all__ = ["init"]
 

@@ -12,7 +12,7 @@ import pickle
 import sys
 from types import CodeType, FunctionType, ModuleType
 
-from muster import _payload
+from muster._pool import payload
 from muster._wire import Body
 
 TYPE_CHECKING = False
@@ -46,9 +46,9 @@ class Packer:
             self._bare, self._known = self._prefix(None), {}
         prefix = self._remembered(function) if type(function) is FunctionType else None
         if prefix is None:
-            return _payload.pack((function, args, kwargs, streams), self._bare)
-        plain = not kwargs and _payload.PLAIN.issuperset(map(type, args))
-        return _payload.pack((None, args, kwargs, streams), prefix, plain)
+            return payload.pack((function, args, kwargs, streams), self._bare)
+        plain = not kwargs and payload.PLAIN.issuperset(map(type, args))
+        return payload.pack((None, args, kwargs, streams), prefix, plain)
 
     def _prefix(self, function: bytes | None) -> bytes:
         folder, path = self._setting
@@ -121,7 +121,7 @@ class Unpacker:
 
     def unpack(self, body: Body) -> tuple[Any, tuple[Any, ...], dict[str, Any], bool]:
         """Take on the driver's setting, and return the function, its arguments, and whether it streams."""
-        prefix, pickled, *buffers = _payload.split(body)
+        prefix, pickled, *buffers = payload.split(body)
         if prefix != self._prefix:
             self._adopt(prefix)
         function, args, kwargs, streams = pickle.loads(pickled, buffers=buffers)

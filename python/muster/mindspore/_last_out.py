@@ -12,7 +12,7 @@ import socket
 import sys
 import time
 
-from muster._meeting import PATIENCE, Store
+from muster.mindspore._meeting import PATIENCE, Store
 
 _PORT_KEY = "muster/last-out/port"
 _MOST_SECONDS = 30  # the others may be waiting for rank 0 in turn

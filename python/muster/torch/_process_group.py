@@ -12,8 +12,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from muster._errors import Error
-from muster._group import Group
-from muster._torch_work import Work, lanes
+from muster._group.group import Group
+from muster.torch._work import Work, lanes
 
 _Kind = dist.ReduceOp.RedOpType
 _OPS = {_Kind.SUM: "sum", _Kind.PRODUCT: "product", _Kind.MIN: "min", _Kind.MAX: "max", _Kind.AVG: "average"}

@@ -34,7 +34,7 @@ def pack(value: object, prefix: bytes = b"", plain: bool = False) -> Body:
             return _NO_BUFFERS.pack(2, len(prefix), len(pickled)) + prefix + pickled
         chunks = [pickled]
     else:
-        from muster._pickler import dump  # a worker that returns only plain values never imports cloudpickle
+        from muster._pool.pickler import dump  # a worker that returns only plain values never imports cloudpickle
 
         chunks = dump(value, buffers)
     sizes = [len(prefix), sum(map(len, chunks)), *map(len, buffers)]

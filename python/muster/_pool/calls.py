@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
-from muster import _payload
 from muster._errors import Error, TaskError
+from muster._pool import payload
 from muster._wire import Body, Frame
 
 if TYPE_CHECKING:
-    from muster._driver import Driver
+    from muster._pool.driver import Driver
 
 
 class Call:
@@ -60,11 +60,11 @@ def value_of(name: str, result: dict[str, Any], body: Body) -> Any:
     rank = result["Rank"]
     if "Error" not in result:
         try:
-            return _payload.unpack(body)
+            return payload.unpack(body)
         except Exception as error:
             raise TaskError(f"what task {name} gave on rank {rank} cannot be unpickled: {error!r}", rank) from error
     try:
-        cause = _payload.unpack(body)
+        cause = payload.unpack(body)
     except Exception:  # as when its class takes other arguments than it passes on
         cause = None
     raise TaskError(f"task {name} failed on rank {rank}:\n{result['Error']}", rank) from cause

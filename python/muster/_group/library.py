@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-PATH = os.path.join(os.path.dirname(os.path.abspath(__file__)), "libmuster.so")
+PATH = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "libmuster.so")
 
 
 class Library:

@@ -8,9 +8,9 @@ import sys
 import threading
 from collections.abc import Sequence
 
-from muster import _payload
-from muster._calls import Call, Request, Stream
 from muster._errors import Error, from_reply
+from muster._pool import payload
+from muster._pool.calls import Call, Request, Stream
 from muster._wire import Body, Connection, Frame, message
 
 # This many bytes of arguments may be in unfinished tasks. Each task counts for at least a share of that.
@@ -134,7 +134,7 @@ class Driver:
 
     def _dispatch(self, frame: Frame) -> None:
         if frame.name == b"Output":
-            self._context.run(self._print, frame.fields()["Stderr"], _payload.read(frame.body))
+            self._context.run(self._print, frame.fields()["Stderr"], payload.read(frame.body))
             self.connection.send(b"OK", frame.call)
         elif call := self._calls.get(frame.fields()["Task"] if frame.name == b"Item" else frame.call):
             if frame.name != b"Error":

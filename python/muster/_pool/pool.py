@@ -15,11 +15,11 @@ from concurrent.futures import Future
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from muster._agent import Agent, nanoseconds
-from muster._calls import Call, Futures, Request, Stream, value_of
-from muster._driver import Driver
 from muster._errors import Error
 from muster._job import inside
-from muster._task import Packer, runtime
+from muster._pool.calls import Call, Futures, Request, Stream, value_of
+from muster._pool.driver import Driver
+from muster._pool.task import Packer, runtime
 from muster._wire import Body, Connection, Frame, hello, message
 
 P = ParamSpec("P")

@@ -11,7 +11,7 @@ from torch.distributed import distributed_c10d as c10d
 
 import muster
 from muster import _job
-from muster._torch_group import ProcessGroup
+from muster.torch._process_group import ProcessGroup
 
 __all__ = ["group_of", "process_group"]
 

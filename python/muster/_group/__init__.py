@@ -1,0 +1,1 @@
+"""Groups and their collectives, which a C library built from the Go package carries out."""

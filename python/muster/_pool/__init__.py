@@ -1,0 +1,1 @@
+"""Pools: a driver sends tasks to warm workers. The worker program is muster.worker."""
