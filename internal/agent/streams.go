@@ -75,12 +75,9 @@ func (a *Agent) openStreams(c *child, files *[]*os.File, v voices, logPath strin
 	}
 	taps := []io.Writer{&c.activity}
 	if logPath != "" {
-		c.log, err = output.NewLog(logPath, func(err error) {
+		c.log = output.NewLog(logPath, func(err error) {
 			a.tell(job.OutputLost{Message: fmt.Sprintf("cannot write the log of %s: %v", job.Who(c.Rank), err)})
 		})
-		if err != nil {
-			return fmt.Errorf("--log-dir: %w", err)
-		}
 		taps = append(taps, c.log)
 	}
 	open := func(stream **output.Stream, ours *os.File, voice *output.Writer, taps ...io.Writer) (err error) {

@@ -23,11 +23,9 @@ func (l *Leader) openTimeline() {
 	if l.Spec.Trace == "" || t.Writer != nil {
 		return
 	}
-	var err error
-	if t.Writer, err = trace.Create(l.Spec.Trace, "muster job "+l.Job, l.started); err != nil {
-		l.notice("cannot write the trace: " + err.Error())
-		return
-	}
+	t.Writer = trace.Create(l.Spec.Trace, "muster job "+l.Job, l.started, func(err error) {
+		l.loop.Post(func() { l.notice("cannot write the trace: " + err.Error()) })
+	})
 	t.Span(trace.Job, "start", "agents join", l.started)
 	for rank := range l.plan.Size {
 		t.Track(rank, fmt.Sprintf("rank %d (%s)", rank, l.plan.ShareOf(rank).Node.Host))

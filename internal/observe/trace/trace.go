@@ -11,9 +11,12 @@ import (
 )
 
 const (
-	// mostEvents keeps the file to a size that Perfetto can still open.
-	mostEvents = 2_000_000
-	backlog    = 1 << 16
+	// maxEvents keeps the file to a size that Perfetto can still open.
+	maxEvents = 2_000_000
+	// backlog events may wait for a slow file. Further ones are dropped.
+	backlog = 1 << 16
+	// closeTimeout is how long Close waits for it.
+	closeTimeout = 2 * time.Second
 )
 
 // Job is the track for what concerns no single rank. The others are the ranks' numbers.
@@ -30,25 +33,32 @@ type event struct {
 	Args     map[string]any `json:"args,omitempty"`
 }
 
-// Writer is for one goroutine, which it never makes wait for the disk. A nil Writer does nothing.
+// Writer is for one goroutine, which it makes wait for the file only in Close. A nil Writer does nothing.
 type Writer struct {
+	path           string
 	origin         time.Time
 	events         chan event
 	done           chan error
 	taken, dropped int
 }
 
-// Create starts a file whose time 0 is origin.
-func Create(path, title string, origin time.Time) (*Writer, error) {
-	file, err := os.Create(path)
-	if err != nil {
-		return nil, err
-	}
-	w := &Writer{origin: origin, events: make(chan event, backlog), done: make(chan error, 1)}
-	go func() { w.done <- errors.Join(w.write(file), file.Close()) }()
+// Create returns at once, and starts a file whose time 0 is origin. If that cannot be opened, failed hears of it, on
+// another goroutine.
+func Create(path, title string, origin time.Time, failed func(error)) *Writer {
+	w := &Writer{path: path, origin: origin, events: make(chan event, backlog), done: make(chan error, 1)}
+	go func() {
+		// os.Create would also open for reading, and so hide that a FIFO has no reader.
+		file, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o666)
+		if err != nil {
+			w.done <- err
+			failed(err)
+			return
+		}
+		w.done <- errors.Join(w.write(file), file.Close())
+	}()
 	w.add(Job, event{Name: "process_name", Phase: "M", Args: map[string]any{"name": title}})
 	w.Track(Job, "job")
-	return w, nil
+	return w
 }
 
 // write flushes whenever it has caught up, since the format may lack its end: the trace of a killed job still opens.
@@ -58,7 +68,8 @@ func (w *Writer) write(file *os.File) error {
 		line, _ := json.Marshal(e)
 		out.WriteString(separator)
 		out.Write(line)
-		if separator = ",\n"; len(w.events) == 0 {
+		separator = ",\n"
+		if len(w.events) == 0 {
 			out.Flush()
 		}
 	}
@@ -68,7 +79,7 @@ func (w *Writer) write(file *os.File) error {
 
 func (w *Writer) add(track int, e event) {
 	e.Process, e.Thread = 1, track+3 // Perfetto gives 0, and the process's own id, a meaning
-	if w.taken < mostEvents && len(w.events) < backlog {
+	if w.taken < maxEvents && len(w.events) < backlog {
 		w.taken++
 		w.events <- e
 	} else {
@@ -104,8 +115,13 @@ func (w *Writer) Close() error {
 		return nil
 	}
 	close(w.events)
-	if err := <-w.done; err != nil || w.dropped == 0 {
-		return err
+	select {
+	case err := <-w.done:
+		if err != nil || w.dropped == 0 {
+			return err
+		}
+		return fmt.Errorf("%d events were left out, as there were too many", w.dropped)
+	case <-time.After(closeTimeout):
+		return fmt.Errorf("writing %s still blocked %s after the job had ended", w.path, closeTimeout)
 	}
-	return fmt.Errorf("%d events were left out, as there were too many", w.dropped)
 }
