@@ -1,7 +1,6 @@
 package collective
 
 import (
-	"bytes"
 	"fmt"
 	"math/big"
 	"net"
@@ -9,15 +8,15 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/muster/muster/internal/host"
 	"github.com/muster/muster/internal/host/proc"
 )
 
 // identifyMachine names the running kernel, and the part of it in which abstract sockets of this user can be reached.
 func identifyMachine() (kernel, machine string, err error) {
 	// Without /proc, all ranks look alike. They try shared memory, and use TCP where that fails.
-	boot, _ := os.ReadFile("/proc/sys/kernel/random/boot_id")
 	network, _ := os.Readlink("/proc/thread-self/ns/net")
-	kernel = string(bytes.TrimSpace(boot))
+	kernel = host.BootID()
 	return kernel, fmt.Sprint(kernel, " ", network, " ", os.Geteuid()), nil
 }
 

@@ -17,10 +17,13 @@ func read(fsys fs.FS, path string) string {
 	return strings.TrimSpace(string(data))
 }
 
-// ID is equal for processes on one machine. Containers and network namespaces that share a kernel count as
-// machines of their own, since they do not share a loopback address.
+// BootID names this run of the kernel. It is empty without /proc.
+func BootID() string { return read(root(), "proc/sys/kernel/random/boot_id") }
+
+// ID is equal for processes on one host. Containers and network namespaces that share a kernel count as
+// hosts of their own, since they do not share a loopback address.
 func ID() string {
 	host, _ := os.Hostname()
 	network, _ := os.Readlink("/proc/self/ns/net")
-	return read(root(), "proc/sys/kernel/random/boot_id") + " " + host + " " + network
+	return BootID() + " " + host + " " + network
 }

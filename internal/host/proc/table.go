@@ -10,11 +10,12 @@ import (
 
 // procStat is a process as /proc shows it.
 type procStat struct {
-	PID, Parent, Group, Session int
-	State                       byte          // R, S, D, T, Z…
-	caught                      uint64        // the signals that it has handlers for, SIGHUP in bit 0
-	cpu                         time.Duration // with that of the children it has reaped
-	resident                    int64
+	PID, Parent, Group  int
+	State               byte          // R, S, D, T, Z…
+	caught              uint64        // the signals that it has handlers for, SIGHUP in bit 0
+	cpu                 time.Duration // with that of the children it has reaped
+	resident            int64
+	threads, startTicks int
 }
 
 func readStat(pid int, path string) (procStat, bool) {
@@ -26,10 +27,20 @@ func readStat(pid int, path string) (procStat, bool) {
 	}
 	number := func(field int) int { n, _ := strconv.Atoi(fields[field-3]); return n }
 	return procStat{
-		PID: pid, State: fields[0][0], Parent: number(4), Group: number(5), Session: number(6), caught: uint64(number(34)),
+		PID: pid, State: fields[0][0], Parent: number(4), Group: number(5), caught: uint64(number(34)),
 		cpu:      time.Duration(number(14)+number(15)+number(16)+number(17)) * clockTick,
-		resident: int64(number(24) * os.Getpagesize()),
+		resident: int64(number(24) * os.Getpagesize()), threads: number(20), startTicks: number(22),
 	}, true
+}
+
+// StartTime returns when a process started, in clock ticks after boot, or "" if that cannot be read. A zombie has no
+// thread left, and only awaits its parent.
+func StartTime(pid int) (ticks string, zombie bool) {
+	stat, ok := readStat(pid, file(pid, "stat"))
+	if !ok {
+		return "", false
+	}
+	return strconv.Itoa(stat.startTicks), stat.State == 'Z' && stat.threads == 1
 }
 
 func processTable() []procStat {

@@ -16,7 +16,7 @@ func FuzzStat(f *testing.F) {
 	path := filepath.Join(f.TempDir(), "stat")
 	f.Fuzz(func(t *testing.T, name string) {
 		os.WriteFile(path, []byte("7 ("+name+") S 4 5 6"+strings.Repeat(" 0", 46)+"\n"), 0o600)
-		if got, ok := readStat(7, path); got != (procStat{PID: 7, State: 'S', Parent: 4, Group: 5, Session: 6}) {
+		if got, ok := readStat(7, path); got != (procStat{PID: 7, State: 'S', Parent: 4, Group: 5}) {
 			t.Errorf("with the name %q: %+v, %t", name, got, ok)
 		}
 		os.WriteFile(path, []byte(name), 0o600)

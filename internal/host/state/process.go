@@ -1,13 +1,15 @@
 package state
 
 import (
-	"bytes"
 	"os"
 	"strconv"
 	"strings"
 	"sync"
 	"syscall"
 	"time"
+
+	"github.com/muster/muster/internal/host"
+	"github.com/muster/muster/internal/host/proc"
 )
 
 // A Process identifies the writer of a file, among all machines and despite the reuse of process ids.
@@ -20,14 +22,12 @@ type Process struct {
 }
 
 var self = sync.OnceValue(func() Process {
-	p := Process{PID: os.Getpid()}
+	p := Process{PID: os.Getpid(), Boot: host.BootID()}
 	p.Host, _ = os.Hostname()
-	boot, _ := os.ReadFile("/proc/sys/kernel/random/boot_id")
-	p.Boot = string(bytes.TrimSpace(boot))
 	p.Namespace, _ = os.Readlink("/proc/self/ns/pid")
 	// A /proc mounted for another pid namespace tells of other processes than those that we can name.
 	if seen, _ := os.Readlink("/proc/self"); seen == strconv.Itoa(p.PID) {
-		p.Start, _ = started(p.PID)
+		p.Start, _ = proc.StartTime(p.PID)
 	}
 	return p
 })
@@ -54,20 +54,8 @@ func (p Process) gone(wrote time.Time) bool {
 	case p.Start == "" || me.Start == "":
 		return false
 	}
-	start, zombie := started(p.PID)
+	start, zombie := proc.StartTime(p.PID)
 	return zombie || start != "" && start != p.Start
-}
-
-// started returns a process's start time, or "" if it is not to be had, and whether it only awaits its parent.
-func started(pid int) (ticks string, zombie bool) {
-	stat, _ := os.ReadFile("/proc/" + strconv.Itoa(pid) + "/stat")
-	// The command's name, in parentheses, may hold anything.
-	fields := strings.Fields(string(stat[bytes.LastIndexByte(stat, ')')+1:]))
-	const state, threads, startTime = 0, 17, 19
-	if len(fields) <= startTime {
-		return "", false
-	}
-	return fields[startTime], fields[state] == "Z" && fields[threads] == "1"
 }
 
 // bootTime returns the zero time if it is unknown.
