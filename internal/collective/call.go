@@ -6,6 +6,7 @@ import (
 	"strings"
 
 	"github.com/muster/muster/internal/collective/frame"
+	"github.com/muster/muster/internal/collective/reduce"
 )
 
 // A call is one operation in progress on this rank.
@@ -17,6 +18,10 @@ type call struct {
 	number   uint64       // among the group's collectives in this epoch, from 1; 0 for a Send or Recv
 	sent     uint         // frames
 	receiver bool         // it is a Recv
+
+	// What is being combined, and how. These differ from the header's in some steps of an average.
+	element reduce.Type
+	op      reduce.Op
 
 	// What a wait needs to know.
 	watched   []*link // whose failures end it

@@ -35,6 +35,7 @@ type Group struct {
 	owed         []*link
 	partial      []byte // for a reduction that has not reached this rank's turn
 	staging      []byte // for what a leader holds on behalf of others
+	narrow, wide []byte // for an average
 }
 
 type failure struct {
@@ -90,7 +91,7 @@ const trimming = math.MaxUint64
 // its peers go on counting its calls if it is made again.
 func (g *Group) Trim() {
 	if g.busy.CompareAndSwap(0, trimming) {
-		g.partial, g.staging = nil, nil
+		g.partial, g.staging, g.narrow, g.wide = nil, nil, nil, nil
 		g.busy.Store(0)
 	}
 }
@@ -108,6 +109,7 @@ type arguments struct {
 func (c *call) start(ctx context.Context, g *Group, a *arguments) *Error {
 	c.ctx, c.endpoint, c.group, c.watched = ctx, g.endpoint, g, g.others
 	c.header.Epoch, c.header.Group = g.endpoint.epoch.Load(), g.id
+	c.element, c.op = a.t, a.op
 	s := &c.header.Signature
 	s.Verb, s.Bytes, s.Type, s.Op, s.Root = a.verb, int64(a.bytes), uint8(a.t), uint8(a.op), int32(a.root)
 	switch {

@@ -21,7 +21,7 @@ import (
 // The listener then answers with one byte, which on a Unix socket brings the shared memory with it.
 
 // protocol changes whenever frames or algorithms do.
-const protocol = "muster/1"
+const protocol = "muster/2"
 
 const (
 	refused = iota

@@ -24,6 +24,14 @@ type layout struct {
 	leaders  *team // nil too unless this rank is one
 }
 
+// connect prepares the group for its first collective.
+func (c *call) connect() *Error {
+	if c.group.layout != nil {
+		return nil
+	}
+	return c.survey()
+}
+
 // survey learns where the members are.
 func (c *call) survey() *Error {
 	g := c.group

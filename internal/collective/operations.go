@@ -10,35 +10,27 @@ import (
 // Barrier returns once every rank has called it.
 func (g *Group) Barrier(ctx context.Context) error {
 	var c call
-	if err := c.begin(ctx, g, &arguments{verb: barrier}); err != nil {
-		return c.end(err)
+	err := c.begin(ctx, g, &arguments{verb: barrier})
+	if err == nil {
+		err = c.connect()
 	}
-	return c.end(c.allReduce(nil))
+	if err == nil {
+		err = c.allReduce(nil)
+	}
+	return c.end(err)
 }
 
 // AllReduce replaces data with the reduction of every rank's data. Every rank gets the same bits.
 func (g *Group) AllReduce(ctx context.Context, data []byte, t reduce.Type, op reduce.Op) error {
 	var c call
-	if err := c.begin(ctx, g, &arguments{verb: allReduce, bytes: len(data), t: t, op: op}); err != nil {
-		return c.end(err)
+	err := c.begin(ctx, g, &arguments{verb: allReduce, bytes: len(data), t: t, op: op})
+	if err == nil {
+		err = c.connect()
 	}
-	return c.end(c.allReduce(data))
-}
-
-func (c *call) allReduce(data []byte) *Error {
-	g := c.group
-	if g.layout == nil {
-		if err := c.survey(); err != nil {
-			return err
-		}
+	if err == nil {
+		err = c.reduction(data, data)
 	}
-	switch {
-	case g.layout.machines != nil:
-		return c.allReduceAcross(data)
-	case len(data) == 0:
-		return c.barrier(g.layout.all)
-	}
-	return c.reduce(g.layout.all, data, data, everyRank, len(g.ranks))
+	return c.end(err)
 }
 
 // run carries out a collective: check, if there is one, before any other rank is waited for, and then body.
@@ -47,8 +39,8 @@ func (c *call) run(ctx context.Context, g *Group, a *arguments, check, body func
 	if err == nil && check != nil {
 		err = check()
 	}
-	if err == nil && g.layout == nil {
-		err = c.survey()
+	if err == nil {
+		err = c.connect()
 	}
 	if err == nil {
 		err = c.meet()
@@ -63,13 +55,10 @@ func (c *call) run(ctx context.Context, g *Group, a *arguments, check, body func
 func (g *Group) Reduce(ctx context.Context, data []byte, t reduce.Type, op reduce.Op, root int) error {
 	var c call
 	return c.run(ctx, g, &arguments{verb: reduceToRoot, bytes: len(data), t: t, op: op, root: root}, nil, func() *Error {
-		switch {
-		case g.layout.machines != nil:
-			return c.reduceAcross(data, root)
-		case g.me == root:
-			return c.reduce(g.layout.all, data, data, root, len(g.ranks))
+		if g.me != root {
+			return c.reduction(nil, data)
 		}
-		return c.reduce(g.layout.all, nil, data, root, len(g.ranks))
+		return c.reduction(data, data)
 	})
 }
 
@@ -147,15 +136,8 @@ func (g *Group) ReduceScatter(ctx context.Context, dst, src []byte, t reduce.Typ
 		}
 		return err
 	}
-	return c.run(ctx, g, &arguments{verb: reduceScatter, bytes: len(dst), t: t, op: op}, check, func() *Error {
-		if g.layout.machines != nil {
-			return c.reduceScatterAcross(dst, src)
-		}
-		for i := range g.ranks {
-			g.out[i] = piece(src, i, len(dst))
-		}
-		return c.reduceScatter(g.layout.all, dst, len(g.ranks))
-	})
+	a := &arguments{verb: reduceScatter, bytes: len(dst), t: t, op: op}
+	return c.run(ctx, g, a, check, func() *Error { return c.reduction(dst, src) })
 }
 
 // AllToAll sends the i-th block of src to rank i, and fills the i-th block of dst from rank i. The counts give each

@@ -62,6 +62,9 @@ func newTrial(r *rand.Rand, verb, maxBytes int, machines []string) trial {
 	if r.IntN(2) == 0 {
 		t, op = reduce.Float32, reduce.Sum // where the order matters most
 	}
+	if op == reduce.Average {
+		t = reduce.Float16 + t%4 // these must equal the sum, divided; average_test.go has integers and overflows
+	}
 	size := (maxBytes/2 + r.IntN(maxBytes/2+1)) / t.Size() * t.Size()
 	generate := func(bytes int) (inputs [][]byte) {
 		for range n {

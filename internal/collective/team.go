@@ -114,7 +114,7 @@ func (c *call) expect(data []byte) {
 // fold receives a frame from each of the others, and sets dst to the reduction of those and own in the team's order,
 // divided by divisor if that is a part of the operation. dst may be own.
 func (c *call) fold(t *team, dst, own []byte, divisor int) *Error {
-	elements, op := reduce.Type(c.header.Type), reduce.Op(c.header.Op)
+	elements, op := c.element, c.op
 	sofar := own
 	if t.me > 1 {
 		sofar = grow(&c.group.partial, len(dst))

@@ -85,38 +85,21 @@ func combineHalves(op Op, dstBytes, aBytes, bBytes []byte, widen func(uint16) fl
 
 func dividePlain(t Type, data []byte, n int) {
 	switch t {
-	case Uint8:
-		divide[uint8](data, uint64(n))
-	case Int8:
-		divide[int8](data, int64(n))
-	case Uint16:
-		divide[uint16](data, uint64(n))
-	case Int16:
-		divide[int16](data, int64(n))
-	case Uint32:
-		divide[uint32](data, uint64(n))
-	case Int32:
-		divide[int32](data, int64(n))
-	case Uint64:
-		divide[uint64](data, uint64(n))
-	case Int64:
-		divide[int64](data, int64(n))
 	case Float16:
 		divideHalves(data, float32(n), FromFloat16, ToFloat16)
 	case BFloat16:
 		divideHalves(data, float32(n), FromBFloat16, ToBFloat16)
 	case Float32:
-		divide[float32](data, float32(n))
+		divide(data, float32(n))
 	case Float64:
-		divide[float64](data, float64(n))
+		divide(data, float64(n))
 	}
 }
 
-// divide computes in Wide, since the number of ranks need not fit in T.
-func divide[T, Wide number](data []byte, n Wide) {
+func divide[T float32 | float64](data []byte, n T) {
 	values := elements[T](data)
 	for i, v := range values {
-		values[i] = T(Wide(v) / n)
+		values[i] = v / n
 	}
 }
 

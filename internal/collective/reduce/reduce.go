@@ -58,7 +58,7 @@ const (
 	Product
 	Min
 	Max
-	Average // a Sum, then Divide
+	Average // a Sum, then Divide; average.go has the way round an overflow
 )
 
 // Valid reports whether op is one of the operations above.
@@ -83,7 +83,7 @@ func Combine(t Type, op Op, dst, a, b []byte) {
 	}
 }
 
-// Divide divides every element by n. Integers round towards zero.
+// Divide divides every element, which must be a float, by n.
 func Divide(t Type, data []byte, n int) {
 	if done := divideVectors(t, data, n); done < len(data) {
 		dividePlain(t, data[done:], n)

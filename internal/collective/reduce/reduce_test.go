@@ -97,12 +97,12 @@ func TestKnownResults(t *testing.T) {
 			op         Op
 			a, b, want float64
 		}
-		rows := []row{{Sum, 6, 4, 10}, {Product, 6, 4, 24}, {Min, 6, 4, 4}, {Max, 6, 4, 6}, {Average, 6, 4, 5}}
+		rows := []row{{Sum, 6, 4, 10}, {Product, 6, 4, 24}, {Min, 6, 4, 4}, {Max, 6, 4, 6}}
 		switch typ {
 		case Uint8, Uint16, Uint32, Uint64: // -1 is the largest
 			rows = append(rows, row{Max, -1, 4, -1}, row{Sum, -1, 4, 3})
 		case Int8, Int16, Int32, Int64:
-			rows = append(rows, row{Max, -1, 4, 4}, row{Average, -7, 4, -1})
+			rows = append(rows, row{Max, -1, 4, 4})
 		default:
 			rows = append(rows, row{Min, 0, minusZero, minusZero}, row{Max, minusZero, 0, 0}, row{Average, -7, 4, -1.5},
 				row{Min, nan, 1, nan}, row{Max, 1, nan, nan})
@@ -110,7 +110,8 @@ func TestKnownResults(t *testing.T) {
 		for _, r := range rows {
 			fill := func(v float64) []byte { return bytes.Repeat(encode(typ, v), 33) }
 			got := fill(r.a)
-			if Combine(typ, r.op, got, got, fill(r.b)); r.op == Average {
+			Combine(typ, r.op, got, got, fill(r.b))
+			if r.op == Average {
 				Divide(typ, got, 2)
 			}
 			mustEqual(t, typ, r.op, got, fill(r.want))
