@@ -93,7 +93,8 @@ func (g *Group) Lookup(name string) (group *Group, found bool) {
 }
 
 // Close, on the group that [Init] or [Join] returned, ends that group and those got from it: their calls fail with
-// [ErrClosed]. On any other group it only frees the name. It may be called again.
+// [ErrClosed]. On any other group it frees the name, and the memory once nothing refers to the group. It may be
+// called again.
 func (g *Group) Close() error {
 	if g.owner {
 		g.hold.release()

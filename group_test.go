@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"runtime"
 	"slices"
 	"strings"
 	"sync"
@@ -247,5 +248,33 @@ func TestCallsDoNotAllocate(t *testing.T) {
 			muster.AllReduce(ctx, g, data, muster.Sum)
 			g.Barrier(ctx)
 		})}, 0)
+	})
+}
+
+func TestClosedGroupsFreeTheirMemory(t *testing.T) {
+	const groups = 20_000
+	heap := func() int64 {
+		var stats runtime.MemStats
+		runtime.GC()
+		runtime.ReadMemStats(&stats)
+		return int64(stats.HeapAlloc)
+	}
+	joined(t, meetingPoint(t), 1, func(ctx context.Context, world *muster.Group) error {
+		before := heap()
+		for i := range groups {
+			g, err := world.Subgroup(fmt.Sprint(i), 0)
+			if err != nil {
+				return err
+			}
+			if err := errors.Join(g.Barrier(ctx), g.Close(), g.Barrier(ctx)); err != nil {
+				return err
+			}
+		}
+		for grown := heap() - before; grown > 50*groups; grown = heap() - before { // cleanups run after a collection
+			if ctx.Err() != nil {
+				return fmt.Errorf("%d bytes are left for each group", grown/groups)
+			}
+		}
+		return nil
 	})
 }

@@ -3,18 +3,16 @@ package muster
 import (
 	"context"
 	"sync"
-	"sync/atomic"
 	"time"
 
+	"github.com/muster/muster/internal/collective/world"
 	"github.com/muster/muster/internal/wire"
 	"github.com/muster/muster/internal/wire/client"
 	"github.com/muster/muster/internal/wire/proto"
 )
 
-const heartbeatInterval = 100 * time.Millisecond
-
 var (
-	heartbeatSent    atomic.Bool
+	heartbeats       world.Throttle
 	heartbeatSession = sync.OnceValue(func() *client.Session {
 		ctx, cancel := context.WithTimeout(context.Background(), 10*time.Second)
 		defer cancel()
@@ -26,11 +24,10 @@ var (
 // Heartbeat says that this rank makes progress. From the first call on, --hang-timeout counts nothing else. It is
 // cheap enough for any loop, and does nothing outside a job.
 func Heartbeat() {
-	if heartbeatSent.Load() || heartbeatSent.Swap(true) {
+	if !heartbeats.Allow() {
 		return
 	}
 	if session := heartbeatSession(); session != nil {
 		session.Send(wire.Frame{Message: proto.Heartbeat{}})
-		time.AfterFunc(heartbeatInterval, func() { heartbeatSent.Store(false) })
 	}
 }

@@ -40,6 +40,22 @@ def test_one_rank_that_works_keeps_the_job_alive(muster, step):
     muster.run("run", "-n", 2, "--hang-timeout", "2s", sys.executable, "-c", program + "muster.barrier()")
 
 
+@pytest.mark.parametrize(
+    "call", ["world.barrier()", "(world.recv if world.rank else world.send)(bytearray(1), 1 - world.rank)"]
+)
+def test_finished_calls_are_progress_and_a_wait_is_not(muster, call):
+    script = muster.script(f"""
+        import time, muster
+        world = muster.world()
+        for _ in range(12):
+            time.sleep(0.25)
+            {call}
+        print("done", flush=True)
+        time.sleep(600) if world.rank else world.barrier()
+    """)
+    assert muster.run("run", "-n", 2, "--hang-timeout", "1s", sys.executable, script, status=124).lines == ["done"] * 2
+
+
 def test_once_a_program_beats_nothing_else_counts(muster, go_program):
     program = "import muster\nmuster.heartbeat()\nwhile True: pass"
     for argv in [sys.executable, "-c", program], [go_program("test/programs/straggler")]:

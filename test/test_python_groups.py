@@ -197,3 +197,105 @@ def test_a_rank_that_comes_late_and_then_leaves_its_task_fails_nobody(muster):
     with library.Pool(3) as pool:
         for _ in range(3):
             assert pool.submit_sync(step) == [0, 1, 2]
+
+
+def test_closed_groups_free_their_memory(muster):
+    script = muster.script("""
+        import os, muster
+
+        def churn(first, last):
+            for i in range(first, last):
+                group = muster.world().subgroup(f"g{i}" if i % 4 else "again", [0, 1])
+                if i % 3:
+                    group.barrier()
+                group.close()
+            group.barrier()  # a closed group still works
+            return int(open("/proc/self/statm").read().split()[1]) * os.sysconf("SC_PAGESIZE")
+
+        warm = churn(0, 15_000)
+        print((churn(15_000, 40_000) - warm) // 25_000)
+    """)
+    assert max(map(int, muster.run("run", "-n", 2, sys.executable, script).lines)) < 150  # bytes for each
+
+
+def test_the_library_leaves_the_process_as_it_was(muster):
+    script = muster.script("""
+        import os, resource, signal, muster
+
+        def state():
+            child = os.popen("ulimit -n; env; grep -E 'SigIgn|SigBlk' /proc/self/status").read()
+            return resource.getrlimit(resource.RLIMIT_NOFILE), child
+
+        resource.setrlimit(resource.RLIMIT_NOFILE, (256, 1024))
+        before = state()
+        muster.world().barrier()
+        assert state() == before
+
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+        os.kill(os.getpid(), signal.SIGUSR1)  # fatal if one of the library's threads takes it
+        signal.sigwait([signal.SIGUSR1])
+
+        muster.release()
+        del os.environ["MUSTER_TRANSPORT"]
+        before = state()
+        muster.world().barrier()
+        assert state() == before
+    """)
+    muster.run("run", "-n", 2, sys.executable, script, env={"MUSTER_TRANSPORT": "auto"})
+
+
+SHORT_OF_DESCRIPTORS = """
+    import os, resource, signal, sys, muster
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    world, (spare, hard) = muster.world(), map(int, sys.argv[1:])
+    muster.barrier()
+    if world.rank == 1:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (64, hard))
+        files = []
+        try:
+            while True:
+                files.append(os.open(os.devnull, os.O_RDONLY))
+        except OSError:
+            for fd in files[:spare]:
+                os.close(fd)
+    muster.barrier()
+    try:
+        world.barrier()
+    except muster.Error as error:
+        print(world.rank, type(error).__name__, error)
+    muster.barrier()  # the others must hear of it while rank 1 lives
+"""
+
+
+def test_the_soft_limit_on_open_files_rises_when_links_need_it(muster):
+    assert muster.run("run", "-n", 4, sys.executable, muster.script(SHORT_OF_DESCRIPTORS), 0, 1024).lines == []
+
+
+@pytest.mark.parametrize("transport", ["auto", "tcp"])
+@pytest.mark.parametrize("spare", [0, 1, 2, 3])
+def test_a_rank_without_descriptors_is_the_culprit(muster, spare, transport):
+    program = sys.executable, muster.script(SHORT_OF_DESCRIPTORS), spare, 64
+    lines = muster.run("run", "-n", 4, *program, env={"MUSTER_TRANSPORT": transport}).lines
+    own = lines.pop(1)
+    assert own.startswith("1 Error") and "too many open files" in own and "lost rank" not in own
+    assert len(lines) == 3 and all("RankDied" in line and "lost rank 1" in line for line in lines)
+
+
+def test_a_rank_that_cannot_make_shared_memory_is_the_culprit(muster):
+    script = muster.script("""
+        import resource, signal, muster
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        if muster.rank() == 1:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))
+        world = muster.world()
+        if world.rank == 1:
+            muster.barrier()  # so rank 0 dials, and the memory is rank 1's to make
+        try:
+            world.barrier()
+        finally:
+            if world.rank == 0:
+                muster.barrier()
+    """)
+    job = muster.run("run", "-n", 2, "--report", "report.json", sys.executable, script, status=1)
+    assert muster.report()["culprit"]["rank"] == 1
+    assert any("making shared memory: ftruncate: file too large" in line for line in job.said)

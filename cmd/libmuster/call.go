@@ -13,8 +13,8 @@ import (
 	"time"
 	"unsafe"
 
-	"github.com/muster/muster/internal/collective"
 	"github.com/muster/muster/internal/collective/reduce"
+	"github.com/muster/muster/internal/collective/world"
 )
 
 //export muster_run
@@ -24,11 +24,7 @@ func muster_run(request *C.muster_call) *C.char {
 	if err != nil {
 		return encode(failure(err))
 	}
-	opened, err := g.Open(c)
-	if err == nil {
-		err = c.run(opened)
-	}
-	if err != nil {
+	if err := c.run(g); err != nil {
 		return encode(failure(g.World.Explain(err)))
 	}
 	return nil
@@ -38,7 +34,11 @@ func muster_run(request *C.muster_call) *C.char {
 // caller's thread. So a call needs no timer, goroutine or allocation, and can ask its caller whether to go on.
 type call C.muster_call
 
-func (c *call) run(g *collective.Group) error {
+func (c *call) run(group *world.Group) error {
+	g, err := group.Open(c)
+	if err != nil {
+		return err
+	}
 	dst, src := elements[byte](c.dst), elements[byte](c.src)
 	t, op, peer := reduce.Type(c.element), reduce.Op(c.op), int(c.peer)
 	switch c.verb {
@@ -60,6 +60,10 @@ func (c *call) run(g *collective.Group) error {
 		return g.ReduceScatter(c, dst, src, t, op)
 	case C.MUSTER_ALL_TO_ALL:
 		return g.AllToAll(c, dst, src, t, elements[int](c.dst_counts), elements[int](c.src_counts))
+	case C.MUSTER_SPLIT:
+		choice := elements[int](c.dst)
+		_, err := group.Split(c, string(src), choice[0], choice[1])
+		return err
 	case C.MUSTER_SEND:
 		return g.Send(c, dst, t, peer, int64(c.tag))
 	case C.MUSTER_RECV:
@@ -98,7 +102,8 @@ func (c *call) Err() error {
 	case time.Duration(now-s.began).Seconds() >= float64(c.timeout):
 		s.over = timedOut
 	case time.Duration(now-s.asked) >= askEvery:
-		if s.asked = now; C.interrupted((*C.muster_call)(c)) != 0 {
+		s.asked = now
+		if C.interrupted((*C.muster_call)(c)) != 0 {
 			s.over = canceled
 		}
 	}

@@ -5,6 +5,8 @@ package main
 
 /*
 #include "muster.h"
+
+void restore_process(void);
 */
 import "C"
 
@@ -13,7 +15,6 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"os"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -21,6 +22,8 @@ import (
 	"github.com/muster/muster/internal/collective/world"
 	"github.com/muster/muster/internal/wire/proto"
 )
+
+func init() { C.restore_process() }
 
 func main() {}
 
@@ -37,6 +40,8 @@ type request struct {
 	Name  string
 	Ranks []int
 	Axes  []world.Axis
+
+	Dropped []int // handles that the caller will not use again; any request may have some
 }
 
 type reply struct {
@@ -85,6 +90,15 @@ func describe(g *world.Group) member {
 	return member{handles.of[g], g.Name, g.Rank, g.Ranks}
 }
 
+func drop(dropped []int) {
+	handles.Lock()
+	defer handles.Unlock()
+	for _, handle := range dropped {
+		delete(handles.of, handles.groups[handle])
+		delete(handles.groups, handle)
+	}
+}
+
 //export muster_control
 func muster_control(text *C.char) *C.char {
 	var r request
@@ -104,6 +118,7 @@ func muster_control(text *C.char) *C.char {
 }
 
 func (r request) serve() ([]*world.Group, error) {
+	drop(r.Dropped)
 	switch r.Do {
 	case "attach":
 		return r.attach()
@@ -132,12 +147,7 @@ func (r request) serve() ([]*world.Group, error) {
 
 func (r request) attach() ([]*world.Group, error) {
 	detach()
-	for name, value := range r.Env {
-		if os.Getenv(name) != value {
-			os.Setenv(name, value)
-		}
-	}
-	w, err := world.Attach(context.Background(), r.Socket, r.Rank, r.Attempt)
+	w, err := world.Attach(context.Background(), r.Socket, r.Rank, r.Attempt, r.Env)
 	if err != nil {
 		return nil, err
 	}

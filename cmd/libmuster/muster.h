@@ -18,6 +18,7 @@ enum muster_verb {
 	MUSTER_SCATTER,
 	MUSTER_REDUCE_SCATTER,
 	MUSTER_ALL_TO_ALL,
+	MUSTER_SPLIT, // dst has the color and the key, as int64_t, and src the name by which to look up the result
 	MUSTER_SEND,
 	MUSTER_RECV,
 };

@@ -109,9 +109,10 @@ func (c *call) fail(err *Error) error {
 		case old != nil && old.epoch > epoch:
 			return err
 		case g.failure.CompareAndSwap(old, &failure{epoch, err}):
+			c.endpoint.keepFailed(g, epoch)
 			c.endpoint.wake(nil)
 			if err.Reason != Closed { // the others see the links close
-				c.endpoint.post(g.others, &c.header.Stream, frame.Failure, notice{Call: c.number, Error: err})
+				c.endpoint.post(g.others, &c.header.Stream, frame.Failure, notice{Call: c.number, Error: c.forPeers(err)})
 			}
 			if err.Namesake != 0 {
 				c.failNamesake(err)

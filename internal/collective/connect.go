@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"math/big"
 	"net"
+	"os"
 	"slices"
 	"strconv"
 	"time"
@@ -48,6 +49,7 @@ func (e *Endpoint) listen(ctx context.Context) error {
 	}
 	e.card = card{Kernel: kernel, Machine: cmp.Or(e.config.machine, machine), CPUs: cmp.Or(e.config.cpus, allowedCPUs())}
 	e.judgeCrowding()
+	e.reserveDescriptors()
 
 	host, listen := e.config.Hosts[e.config.Rank], e.config.Listen
 	if slices.ContainsFunc(e.config.Hosts, func(h string) bool { return !net.ParseIP(h).IsLoopback() }) {
@@ -70,6 +72,7 @@ func (e *Endpoint) listen(ctx context.Context) error {
 		}
 		e.serve(listener)
 	}
+	e.spare, _ = os.Open(os.DevNull) // only a precaution
 	value, _ := json.Marshal(e.card) // plain data
 	return e.config.Store.Set(ctx, e.cardKey(e.config.Rank), value)
 }
@@ -82,6 +85,7 @@ func (e *Endpoint) serve(listener net.Listener) {
 	e.spawn(func() {
 		for lobby := acl.NewLimiter(acl.MaxHandshakes, acl.HandshakeGrace); ; {
 			socket, err := listener.Accept()
+			e.reserveDescriptors()
 			if err == nil {
 				lobby.Admit(socket)
 				e.workers.Go(func() { e.answer(socket, lobby) })
@@ -114,7 +118,7 @@ func (e *Endpoint) answer(socket net.Conn, lobby *acl.Limiter) {
 		return
 	}
 	if err := s.accept(l); err != nil {
-		l.lose(fmt.Errorf("accepting its connection: %w", err))
+		l.connectFailed("accepting its connection", err)
 	}
 }
 
@@ -159,11 +163,12 @@ func (l *link) fetchCard() {
 		err = json.Unmarshal(value, c)
 	}
 	if err != nil {
-		l.lose(fmt.Errorf("looking up its address: %w", err))
+		l.connectFailed("looking up its address", err)
 		return
 	}
 	c.CPUs = cmp.Or(c.CPUs, new(big.Int))
-	if l.card.Store(c); c.Kernel == e.card.Kernel {
+	l.card.Store(c)
+	if c.Kernel == e.card.Kernel {
 		e.judgeCrowding()
 	}
 	e.wake(nil)
@@ -175,12 +180,7 @@ func (l *link) connect() { l.dialOnce.Do(func() { l.endpoint.spawn(l.keepDialing
 func (l *link) keepDialing() {
 	l.lookUpOnce.Do(l.fetchCard)
 	for l.card.Load() != nil && l.enter(dialing) {
-		err := l.dial()
-		if err == nil || !l.enter(dialing) {
-			return
-		}
-		if !errors.Is(err, errRefused) {
-			l.lose(fmt.Errorf("connecting to it: %w", err))
+		if !errors.Is(l.dial(), errRefused) || !l.enter(dialing) {
 			return
 		}
 		// The peer's own connection should arrive. If the peer dies first, the next attempt shows it.
@@ -194,6 +194,15 @@ func (l *link) dial() (err error) {
 	e, c := l.endpoint, l.card.Load()
 	var dialer net.Dialer
 	var socket net.Conn
+	drop := func() {}
+	defer func() {
+		// The failure is recorded before the peer can see the socket close, and blame this rank.
+		if err != nil && !errors.Is(err, errRefused) && l.enter(unconnected) {
+			l.connectFailed("connecting to it", err)
+		}
+		drop()
+	}()
+	e.reserveDescriptors()
 	if c.Machine == e.card.Machine && c.Socket != "" && e.card.Socket != "" {
 		socket, _ = dialer.DialContext(e.ctx, "unix", c.Socket)
 	}
@@ -203,7 +212,7 @@ func (l *link) dial() (err error) {
 			return err
 		}
 	}
-	defer e.hold(socket)()
+	drop = e.hold(socket)
 	if !l.enter(greeting) {
 		return nil
 	}
@@ -214,9 +223,26 @@ func (l *link) dial() (err error) {
 	return s.awaitAnswer(l)
 }
 
-func (l *link) lose(cause error) {
-	l.lost.CompareAndSwap(nil, &loss{cause: cause, at: time.Now()})
+// connectFailed records why there is no connection, as the failure of this rank or as the loss of the peer.
+func (l *link) connectFailed(step string, err error) {
+	if isLocal(err) {
+		l.reading.Lock()
+		l.localErr = fmt.Errorf("making a link to rank %d: %w", l.rank, err)
+		l.reading.Unlock()
+	} else {
+		l.lost.CompareAndSwap(nil, &loss{cause: fmt.Errorf("%s: %w", step, err), at: time.Now()})
+	}
 	l.endpoint.wake(nil)
+}
+
+// localFailure returns why this rank could not make the connection, unless the peer has made it since.
+func (l *link) localFailure() error {
+	l.reading.Lock()
+	defer l.reading.Unlock()
+	if l.conn != nil {
+		return nil
+	}
+	return l.localErr
 }
 
 func (l *link) install(conn frame.Conn, maxPayload int, shared bool) {

@@ -7,10 +7,12 @@ import (
 	"maps"
 	"math/big"
 	"net"
+	"os"
 	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
+	"weak"
 )
 
 // Store is where ranks publish their addresses, one key each.
@@ -40,6 +42,8 @@ type Config struct {
 	// OnWait, if set, is told when a call has waited for a second, and again whenever the missing world ranks change.
 	// When that wait ends, it is called with "". It runs on the waiting goroutine.
 	OnWait func(what string, missing []int)
+	// OnFinish, if set, is called at the end of each call that succeeds, on its goroutine.
+	OnFinish func()
 
 	// These let tests pretend to be elsewhere.
 	machine string
@@ -54,6 +58,7 @@ type Endpoint struct {
 	localChunk int         // the largest payload in shared memory
 	crowded    atomic.Bool // ranks outnumber CPUs
 	rivals     rivals
+	spare      *os.File // see localFailure
 
 	// Twice the number of the running task, plus one once it has ended.
 	epoch       atomic.Uint64
@@ -68,7 +73,8 @@ type Endpoint struct {
 	closeOnce sync.Once
 
 	mu       sync.Mutex // taken after a link's locks, never before
-	groups   map[uint64]*Group
+	groups   map[uint64]weak.Pointer[Group]
+	failed   []*Group // in this epoch
 	aborts   map[uint64]error
 	sleeping []*sleeper
 	idle     []*sleeper
@@ -93,7 +99,7 @@ func Open(ctx context.Context, config Config) (*Endpoint, error) {
 		links:   make([]*link, config.Size),
 		mail:    make(chan struct{}, 1),
 		lookUps: make(chan struct{}, maxLookUps),
-		groups:  map[uint64]*Group{},
+		groups:  map[uint64]weak.Pointer[Group]{},
 		aborts:  map[uint64]error{},
 	}
 	e.ctx, e.cancel = context.WithCancel(context.Background())
@@ -146,6 +152,7 @@ func (e *Endpoint) advance(epoch uint64) {
 	e.mu.Lock()
 	if epoch > e.epoch.Load() {
 		e.epoch.Store(epoch)
+		e.failed = nil
 		maps.DeleteFunc(e.aborts, func(aborted uint64, _ error) bool { return aborted < epoch })
 	}
 	e.mu.Unlock()
@@ -180,11 +187,12 @@ func (e *Endpoint) Close() {
 		for _, s := range e.idle {
 			s.close()
 		}
-		e.idle = nil
+		e.idle, e.failed = nil, nil
 		e.mu.Unlock()
 		e.wake(nil)
 		e.cancel()
 		e.workers.Wait()
+		_ = e.spare.Close()
 		for _, l := range e.links {
 			if l != nil {
 				l.close()

@@ -2,7 +2,11 @@ package collective
 
 import (
 	"context"
+	"errors"
 	"fmt"
+	"slices"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/muster/muster/internal/collective/frame"
 	"github.com/muster/muster/internal/collective/reduce"
@@ -20,9 +24,11 @@ const (
 	Canceled                   // Ranks gave up, their context being cancelled
 	Invalid                    // Ranks made a call that cannot be carried out
 	Closed                     // this rank's endpoint is closed
+	Local                      // this rank lacks a resource, such as descriptors or memory; the other members get Gone
 )
 
-// Error is why a call failed. Ranks that fail because another did get that rank's Error.
+// Error is why a call failed. Ranks that fail because another did get that rank's Error, unless its
+// Reason is Local.
 type Error struct {
 	Reason Reason
 	Ranks  []int // world ranks, as are those in Text
@@ -39,6 +45,21 @@ func (e *Error) Unwrap() error { return e.cause }
 // Is makes a Timeout look the same on every rank, whichever one's deadline passed first.
 func (e *Error) Is(target error) bool {
 	return e.Reason == Timeout && target == context.DeadlineExceeded
+}
+
+// A localError is a failure of this process, for which no peer is to blame.
+type localError struct{ error }
+
+func (e localError) Unwrap() error { return e.error }
+
+// shortages are the errors of sockets that tell of this process or machine, rather than of the other end.
+var shortages = []error{
+	unix.EMFILE, unix.ENFILE, unix.ENOMEM, unix.ENOBUFS, unix.ENOSPC, unix.EADDRNOTAVAIL, unix.EADDRINUSE,
+}
+
+func isLocal(err error) bool {
+	_, marked := errors.AsType[localError](err)
+	return marked || slices.ContainsFunc(shortages, func(shortage error) bool { return errors.Is(err, shortage) })
 }
 
 // The verbs of a frame.Signature.

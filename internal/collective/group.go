@@ -6,9 +6,11 @@ import (
 	"encoding/binary"
 	"fmt"
 	"math"
+	"runtime"
 	"slices"
 	"sync/atomic"
 	"time"
+	"weak"
 
 	"github.com/muster/muster/internal/collective/reduce"
 )
@@ -44,7 +46,7 @@ type failure struct {
 }
 
 // Group returns the group with this name and these world ranks in this order, among which must be this rank. The same
-// arguments give the same group, here and on its other members. It does no I/O.
+// arguments give the same group, here and on its other members. It does no I/O. A group is freed when nothing refers to it.
 func (e *Endpoint) Group(name string, ranks []int) (*Group, error) {
 	g := &Group{endpoint: e, name: name, ranks: slices.Clone(ranks), me: slices.Index(ranks, e.config.Rank)}
 	seen := make([]bool, e.config.Size)
@@ -66,10 +68,29 @@ func (e *Endpoint) Group(name string, ranks []int) (*Group, error) {
 
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	if e.groups[g.id] == nil {
-		e.groups[g.id] = g
+	if existing := e.groups[g.id].Value(); existing != nil {
+		return existing, nil
 	}
-	return e.groups[g.id], nil
+	e.groups[g.id] = weak.Make(g)
+	runtime.AddCleanup(g, e.forgetGroup, g.id)
+	return g, nil
+}
+
+func (e *Endpoint) forgetGroup(id uint64) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if e.groups[id].Value() == nil { // or it has been made again
+		delete(e.groups, id)
+	}
+}
+
+// keepFailed keeps a group until its epoch ends. Made afresh, it would take the failed call's frames for its own.
+func (e *Endpoint) keepFailed(g *Group, epoch uint64) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if epoch == e.epoch.Load() && !e.closed.Load() {
+		e.failed = append(e.failed, g)
+	}
 }
 
 // digest makes half of a group's id. The upper half depends on the name alone.
@@ -87,11 +108,12 @@ func (g *Group) Size() int { return len(g.ranks) }
 // trimming is in busy while Trim is at work.
 const trimming = math.MaxUint64
 
-// Trim frees the buffers that the group keeps between calls, unless one is in progress. The group itself stays, since
-// its peers go on counting its calls if it is made again.
+// Trim frees the buffers that the group keeps between calls, unless one is in progress. It also restarts the count of
+// calls, so that members that make the group again agree on it whether or not their old one has been freed.
 func (g *Group) Trim() {
 	if g.busy.CompareAndSwap(0, trimming) {
 		g.partial, g.staging, g.narrow, g.wide = nil, nil, nil, nil
+		g.calls = 0
 		g.busy.Store(0)
 	}
 }
@@ -150,6 +172,8 @@ func (c *call) begin(ctx context.Context, g *Group, a *arguments) *Error {
 func (c *call) end(err *Error) (result error) {
 	if err != nil {
 		result = c.fail(err)
+	} else if finished := c.endpoint.config.OnFinish; finished != nil {
+		finished()
 	}
 	if c.number > 0 {
 		c.group.busy.Store(0)

@@ -110,9 +110,10 @@ func (s *session) accept(l *link) error {
 		}
 		return s.installTCP(l)
 	}
+	l.endpoint.reserveDescriptors()
 	memory, err := shm.Create(l.endpoint.localChunk)
 	if err != nil {
-		return err
+		return localError{fmt.Errorf("making shared memory: %w", err)}
 	}
 	defer closeDescriptor(memory)
 	if _, _, err := local.WriteMsgUnix([]byte{accepted}, unix.UnixRights(memory), nil); err != nil {
@@ -147,10 +148,11 @@ func (s *session) awaitAnswer(l *link) error {
 			return s.installShared(l, memory[0])
 		}
 	}
-	return errors.New("its shared memory did not arrive: this process may have too many open files")
+	return fmt.Errorf("receiving shared memory: %w", unix.EMFILE) // the kernel drops a descriptor for which there is no room
 }
 
 func (s *session) installTCP(l *link) error {
+	l.endpoint.reserveDescriptors()
 	fd, err := s.detach()
 	if err != nil {
 		return err
@@ -164,6 +166,7 @@ func (s *session) installTCP(l *link) error {
 }
 
 func (s *session) installShared(l *link, memory int) error {
+	l.endpoint.reserveDescriptors()
 	fd, err := s.detach()
 	if err != nil {
 		return err
@@ -171,7 +174,7 @@ func (s *session) installShared(l *link, memory int) error {
 	conn, err := shm.New(memory, fd, l.endpoint.config.Rank < s.peer, l.endpoint.localChunk)
 	if err != nil {
 		closeDescriptor(fd)
-		return err
+		return localError{fmt.Errorf("mapping shared memory: %w", err)}
 	}
 	l.install(conn, l.endpoint.localChunk, true)
 	return nil

@@ -40,6 +40,7 @@ type link struct {
 	notices     map[noticeKey]notice
 	epoch       uint64 // the latest that the peer is known to have reached
 	heard       bool   // a frame has come
+	localErr    error  // why this rank could not make the connection
 	ended       error  // why conn will bring no more
 }
 

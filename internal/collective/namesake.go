@@ -15,7 +15,7 @@ func namesakes(id, other uint64) bool { return id != other && id>>32 == other>>3
 func (e *Endpoint) knows(group uint64) bool {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	return e.groups[group] != nil
+	return e.groups[group].Value() != nil
 }
 
 // namesake returns the unknown group with this stream's name in which the peer has begun a collective, or 0.

@@ -3,6 +3,7 @@ package collective
 import (
 	"context"
 	"errors"
+	"fmt"
 	"runtime"
 	"sync/atomic"
 	"testing"
@@ -156,7 +157,8 @@ func TestATrimmedGroupHoldsNoBuffersAndStillWorks(t *testing.T) {
 			if err := g.AllReduce(w.ctx, make([]byte, 1<<20), reduce.Float32, reduce.Sum); err != nil {
 				return err
 			}
-			if g.Trim(); g.partial != nil || g.staging != nil {
+			g.Trim()
+			if g.partial != nil || g.staging != nil {
 				return errors.New("it has kept its buffers")
 			}
 		}
@@ -166,4 +168,34 @@ func TestATrimmedGroupHoldsNoBuffersAndStillWorks(t *testing.T) {
 			t.Error(err)
 		}
 	}
+}
+
+func TestUnusedGroupsAreFreedUnlessTheyHaveFailed(t *testing.T) {
+	w := newWorld(t, 2, sharedMemory)
+	w.must(func(_ int, world *Group) (err error) {
+		for i := 0; i < 100 && err == nil; i++ {
+			g, _ := world.endpoint.Group(fmt.Sprint(i), world.ranks)
+			err = g.Barrier(w.ctx)
+		}
+		return err
+	})
+	e := w.endpoints[0]
+	awaitGroups := func(want int) {
+		for left := want + 1; left > want; {
+			if w.ctx.Err() != nil {
+				t.Fatalf("%d groups are left, want %d", left, want)
+			}
+			runtime.GC()
+			e.mu.Lock()
+			left = len(e.groups)
+			e.mu.Unlock()
+		}
+	}
+	failure := e.World().Broadcast(w.ctx, nil, reduce.Uint8, 2)
+	awaitGroups(1)
+	if again := e.World().Barrier(w.ctx); again != failure {
+		t.Errorf("the group failed with %v, and made again says %v", failure, again)
+	}
+	e.BeginEpoch(1)
+	awaitGroups(0)
 }

@@ -62,11 +62,22 @@ func (c *call) hopeless(start time.Time) *Error {
 	if c.interrupted() {
 		return c.interruption()
 	}
+	err := c.peerFailure(start)
+	// A peer that seems lost may only have given up because this rank could not make a link.
+	for _, l := range c.watched {
+		if cause := l.localFailure(); cause != nil && (c.needs(l) || err != nil && err.Reason == Gone) {
+			return c.localFailure(cause)
+		}
+	}
+	return err
+}
+
+func (c *call) peerFailure(start time.Time) *Error {
 	// Each peer's state is read before its frames are looked for: it sent them first.
 	var verdict *Error
 	stream := &c.header.Stream
 	for _, l := range c.watched {
-		needed := l == c.blockedOn || slices.Contains(c.owed, l) || slices.Contains(c.owedNext, l)
+		needed := c.needs(l)
 		var gone, movedOn bool
 		var cause error
 		if needed {
@@ -87,11 +98,17 @@ func (c *call) hopeless(start time.Time) *Error {
 			verdict = c.otherMembers(l, namesake)
 		case movedOn:
 			verdict = c.movedOn(l.rank)
+		case gone && isLocal(cause):
+			verdict = c.localFailure(cause)
 		case gone:
 			verdict = c.gone(c.firstToGo(l, cause))
 		}
 	}
 	return verdict
+}
+
+func (c *call) needs(l *link) bool {
+	return l == c.blockedOn || slices.Contains(c.owed, l) || slices.Contains(c.owedNext, l)
 }
 
 // firstToGo picks whom to blame for a peer that is gone. One that never sent a frame may have had no link on which to say
@@ -126,6 +143,22 @@ func (c *call) gone(l *link, cause error) *Error {
 
 func (c *call) movedOn(rank int) *Error {
 	return c.errorf(MovedOn, []int{rank}, nil, "lost rank %d, which ended its task without completing this call", rank)
+}
+
+// localFailure must not say "lost rank". It also frees the spare descriptor: a rank that has none left could not even
+// accept its peers' connections in order to drop them, and they would wait for as long as it lives.
+func (c *call) localFailure(cause error) *Error {
+	_ = c.endpoint.spare.Close()
+	me := c.endpoint.config.Rank
+	return c.errorf(Local, []int{me}, cause, "rank %d failed locally: %v", me, cause)
+}
+
+// forPeers is the error that the other members get for this rank's.
+func (c *call) forPeers(err *Error) *Error {
+	if err.Reason != Local {
+		return err
+	}
+	return c.errorf(Gone, err.Ranks, nil, "lost rank %d, which could not go on: %v", c.endpoint.config.Rank, err.cause)
 }
 
 func (c *call) invalid(format string, args ...any) *Error {

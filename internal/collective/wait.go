@@ -3,6 +3,7 @@ package collective
 import (
 	"context"
 	"encoding/binary"
+	"fmt"
 	"slices"
 	"time"
 
@@ -44,7 +45,7 @@ func (c *call) await(ready func() bool) *Error {
 func (c *call) sleep(ready func() bool) *Error {
 	s, err := c.endpoint.newSleeper(c.watched)
 	if err != nil {
-		return c.invalid("cannot wait: %v", err)
+		return c.localFailure(fmt.Errorf("preparing to wait: %w", err))
 	}
 	defer s.retire()
 
@@ -127,6 +128,7 @@ func (e *Endpoint) newSleeper(links []*link) (*sleeper, error) {
 	if n := len(e.idle); n > 0 {
 		s, e.idle = e.idle[n-1], e.idle[:n-1]
 	} else {
+		e.reserveDescriptors()
 		bell, err := newEventDescriptor()
 		if err != nil {
 			return nil, err

@@ -25,6 +25,9 @@ for dtype in "bBhHiIlLqQefd":
         every = inputs(dtype, 37)
         world.all_reduce(data := every[rank].copy(), op)
         same(data, oracle.reduce(every, dtype=dtype))
+for largest in np.int8(127), np.uint64(2**64 - 1), np.float16(65504), np.float32(2.0**127):
+    world.all_reduce(data := np.full(100, largest), "average")
+    assert (data == largest).all()
 world.all_reduce(data := np.array(float(rank)), "average")
 assert data == last / 2
 world.all_reduce(data := np.full(3, 1 + 2j, np.complex64))

@@ -98,6 +98,8 @@ for scenario in (lambda g: collectives(g, False), lambda g: collectives(g, True)
 
 # What gloo lacks, or gets wrong.
 total = size * (size - 1) // 2
+dist.all_reduce(x := torch.full((4,), 3e38, dtype=torch.bfloat16), dist.ReduceOp.AVG)
+assert x.equal(torch.full_like(x, 3e38))
 dist.all_reduce((x := torch.full((4, 2), float(rank)))[:, 1], dist.ReduceOp.AVG)
 assert x.tolist() == [[rank, total / size]] * 4
 dist.all_gather(parts := [torch.empty(n + 1) for n in range(size)], torch.full((rank + 1,), float(rank)))

@@ -4,7 +4,6 @@ import (
 	"context"
 	"fmt"
 	"net"
-	"os"
 	"slices"
 	"strconv"
 
@@ -57,7 +56,8 @@ func (w *World) open(ctx context.Context) (*collective.Endpoint, error) {
 		endpoint.Close()
 		return nil, client.ErrClosed
 	}
-	if endpoint.BeginEpoch(w.task); w.taskOver {
+	endpoint.BeginEpoch(w.task)
+	if w.taskOver {
 		endpoint.EndEpoch()
 	}
 	for task, cause := range w.aborts {
@@ -72,8 +72,11 @@ func (w *World) open(ctx context.Context) (*collective.Endpoint, error) {
 
 func (w *World) configure(ctx context.Context) (config collective.Config, err error) {
 	store := client.Store{Session: w.Session, Space: proto.LinksSpace}
-	config = collective.Config{Rank: w.Rank, Size: w.Size, Store: store, Quota: host.Quota(), OnWait: w.waiting}
-	if config.ForceTCP, config.Encrypt, err = steering(); err != nil || w.Size == 1 {
+	config = collective.Config{
+		Rank: w.Rank, Size: w.Size, Store: store, Quota: host.Quota(), OnWait: w.waiting, OnFinish: w.finished,
+	}
+	config.ForceTCP, config.Encrypt, err = transportOptions(w.getenv)
+	if err != nil || w.Size == 1 {
 		return config, err
 	}
 	peers, err := client.Ask[proto.Peers](ctx, w.Session, proto.Locate{})
@@ -92,15 +95,15 @@ func (w *World) configure(ctx context.Context) (config collective.Config, err er
 	return config, err
 }
 
-func steering() (forceTCP, encrypt bool, err error) {
-	switch value := os.Getenv(envTransport); value {
+func transportOptions(getenv func(string) string) (forceTCP, encrypt bool, err error) {
+	switch value := getenv(envTransport); value {
 	case "", "auto":
 	case "tcp":
 		forceTCP = true
 	default:
 		return false, false, fmt.Errorf("%s must be auto or tcp, not %q", envTransport, value)
 	}
-	if value := os.Getenv(envEncrypt); value != "" {
+	if value := getenv(envEncrypt); value != "" {
 		if encrypt, err = strconv.ParseBool(value); err != nil {
 			return false, false, fmt.Errorf("%s must be 1 or 0, not %q", envEncrypt, value)
 		}
@@ -110,4 +113,10 @@ func steering() (forceTCP, encrypt bool, err error) {
 
 func (w *World) waiting(what string, missing []int) {
 	w.Session.Send(wire.Frame{Message: proto.Waiting{What: what, Ranks: missing}})
+}
+
+func (w *World) finished() {
+	if w.progress.Allow() {
+		w.Session.Send(wire.Frame{Message: proto.Advanced{}})
+	}
 }

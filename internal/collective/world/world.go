@@ -8,7 +8,9 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"os"
 	"sync"
+	"syscall"
 	"time"
 
 	"github.com/muster/muster/internal/collective"
@@ -24,10 +26,12 @@ type World struct {
 	Session    *client.Session
 	Rank, Size int
 
-	all     *Group
-	opening chan struct{}  // holds a token while the endpoint is being opened
-	helpers sync.WaitGroup // all end with the session
-	opened  int64          // how many endpoints this rank has had, counting ours; belongs to the token's holder
+	all      *Group
+	getenv   func(string) string
+	progress Throttle
+	opening  chan struct{}  // holds a token while the endpoint is being opened
+	helpers  sync.WaitGroup // all end with the session
+	opened   int64          // how many endpoints this rank has had, counting ours; belongs to the token's holder
 
 	mu        sync.Mutex
 	endpoint  *collective.Endpoint // nil until a collective needs it; the next five fields are what it has missed
@@ -55,11 +59,16 @@ func Find(ctx context.Context) (*World, error) {
 	if err != nil {
 		return nil, err
 	}
-	return new(World).start(session, place), nil
+	w := &World{getenv: os.Getenv}
+	return w.start(session, place), nil
 }
 
-// Attach joins, as this rank, the job whose agent listens on socket.
-func Attach(ctx context.Context, socket string, rank, attempt int) (*World, error) {
+// Attach joins, as this rank, the job whose agent listens on socket. env stands in for the environment.
+func Attach(ctx context.Context, socket string, rank, attempt int, env map[string]string) (*World, error) {
+	// Go's runtime aborts the process if its poller, which the first socket starts, cannot get descriptors.
+	if !collective.ReserveDescriptors(4) {
+		return nil, fmt.Errorf("opening rank %d for collectives: %w", rank, syscall.EMFILE)
+	}
 	link, err := client.DialLink(ctx, socket)
 	if err != nil {
 		return nil, err
@@ -68,12 +77,13 @@ func Attach(ctx context.Context, socket string, rank, attempt int) (*World, erro
 	if err != nil {
 		return nil, err
 	}
-	return new(World).start(session, place), nil
+	w := &World{getenv: func(name string) string { return env[name] }}
+	return w.start(session, place), nil
 }
 
 // Host runs an agent in this process, and joins the job through it.
 func Host(ctx context.Context, order launch.Order) (*World, error) {
-	w := new(World)
+	w := &World{getenv: os.Getenv}
 	ours, theirs := wire.Pipe()
 	w.helpers.Go(func() { launch.Join(ctx, order, theirs) })
 	session, place, err := client.Greet(ctx, ours, job.Nobody, 0)
@@ -151,7 +161,8 @@ func (w *World) lose(departure proto.Error) {
 		return
 	}
 	w.goneOrder = append(w.goneOrder, departure.Rank)
-	if w.gone[departure.Rank] = departure; w.endpoint != nil {
+	w.gone[departure.Rank] = departure
+	if w.endpoint != nil {
 		w.endpoint.Fail(departure.Rank, departure)
 	}
 }
@@ -182,7 +193,8 @@ func (w *World) BeginTask(number uint64) {
 func (w *World) EndTask() {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if w.taskOver = true; w.endpoint != nil {
+	w.taskOver = true
+	if w.endpoint != nil {
 		w.endpoint.EndEpoch()
 	}
 }

@@ -11,6 +11,7 @@ import operator
 import os
 import pickle
 import threading
+import weakref
 
 from muster import _job
 from muster._errors import Error, from_reply
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
 
 # As in cmd/libmuster/muster.h.
 _BARRIER, _BROADCAST, _REDUCE, _ALL_REDUCE, _ALL_GATHER, _GATHER, _SCATTER, _REDUCE_SCATTER, _ALL_TO_ALL = range(9)
-_SEND, _RECV = 9, 10
+_SPLIT, _SEND, _RECV = 9, 10, 11
 
 
 class Group:
@@ -176,10 +177,8 @@ class Group:
 
     def split(self, name: str, color: int, key: int = 0, *, timeout: float | None = None) -> Group | None:
         """A collective: the group of the members that give this color, ordered by key. A negative color gives None."""
-        choices = array.array("q", [0, 0] * self.size)
-        self.all_gather(choices, array.array("q", [color, key]), timeout=timeout)
-        members = sorted((choices[2 * rank + 1], rank) for rank in range(self.size) if choices[2 * rank] == color)
-        return self.subgroup(name, [rank for _, rank in members]) if color >= 0 else None
+        self._run(_SPLIT, timeout, 0, 0, 0, 0, array.array("q", [color, key]), name.encode())
+        return self._control("lookup", Name=name)[0] if color >= 0 else None
 
     def mesh(self, /, **axes: int) -> dict[str, Group]:
         """Lay the members out on a grid, last axis fastest, and return this rank's group along each axis."""
@@ -187,11 +186,12 @@ class Group:
         return {group.name: group for group in self._control("mesh", Axes=shape)}
 
     def close(self) -> None:
-        """Free the group's name for other ranks. `muster.release()` is what ends groups."""
+        """Free the group's name for other ranks. Its memory goes once nothing refers to it."""
         self._control("forget")
+        self._attachment.forget(self)
 
     def _control(self, do: str, **fields: object) -> list[Group]:
-        return [self._attachment.adopt(found) for found in self._library.control(do, Group=self._handle, **fields)]
+        return self._attachment.control(do, Group=self._handle, **fields)
 
 
 class _Attachment:
@@ -199,13 +199,22 @@ class _Attachment:
 
     def __init__(self, library: Library, member: _job.Membership) -> None:
         self.library, self.member = library, member
-        self._groups: dict[int, Group] = {}
+        self._groups: dict[int, Group] = {}  # those that are open
+        self._dropped: list[int] = []  # the handles of closed groups that have been collected
         env = {name: os.environ.get(name, "") for name in ("MUSTER_TRANSPORT", "MUSTER_ENCRYPT")}
         place = {"Socket": member.socket, "Rank": member.rank, "Attempt": member.attempt, "Task": _job.task}
-        self.world = self.adopt(*library.control("attach", Env=env, **place))
+        [self.world] = self.control("attach", Env=env, **place)
 
-    def adopt(self, fields: dict[str, Any]) -> Group:
-        return self._groups.setdefault(fields["Handle"], Group(self, fields))
+    def control(self, do: str, **fields: object) -> list[Group]:
+        with _lock:
+            dropped = [self._dropped.pop() for _ in range(len(self._dropped))]
+            found = self.library.control(do, Dropped=dropped, **fields)
+            return [self._groups.setdefault(each["Handle"], Group(self, each)) for each in found]
+
+    def forget(self, group: Group) -> None:
+        """A closed group still works, so the library keeps it until Python has collected it."""
+        if group is not self.world and self._groups.pop(group._handle, None):
+            weakref.finalize(group, self._dropped.append, group._handle)
 
 
 _lock = threading.RLock()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import json
 import os
+import signal
 import threading
 
 from muster._errors import Error, from_reply
@@ -24,10 +25,14 @@ class Library:
                 f"collectives need {PATH}, and this muster was built without it: "
                 "install it again where there is a C compiler (cc) and glibc"
             )
+        # Go's threads inherit this mask, and so take no signal that the program blocks in order to wait for it.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         try:
             self._c = ctypes.CDLL(PATH)
         except OSError as error:
             raise Error(f"collectives need a library that cannot be loaded here: {error}") from None
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         self._c.muster_control.argtypes, self._c.muster_control.restype = [ctypes.c_char_p], ctypes.c_void_p
         self._c.muster_task.argtypes, self._c.muster_task.restype = [ctypes.c_uint64], None
         self._free = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(("free", ctypes.CDLL(None)))
