@@ -5,7 +5,6 @@ import (
 	"os"
 	"os/signal"
 	"path/filepath"
-	"runtime"
 	"slices"
 	"syscall"
 	"time"
@@ -16,32 +15,37 @@ import (
 	"github.com/muster/muster/internal/wire"
 )
 
-// sweepTime bounds the wait for processes that SIGKILL does not end.
-const sweepTime = time.Minute
+// killTimeout bounds the wait for processes that SIGKILL does not end.
+const killTimeout = time.Minute
 
 type child struct {
 	id          int
 	sharesGroup bool
-	told        []syscall.Signal
+	endSignals  []syscall.Signal // that it was sent to end it
 }
 
-// family is a keeper's own state. One goroutine has it, so a child is never reaped between a look and a signal,
-// and its pid is never another's.
-type family struct {
+// processTree is a keeper's own state. One goroutine owns it, so no child is reaped between a look and a signal,
+// and a signal never goes to a reused pid.
+type processTree struct {
 	conn      *wire.Conn
 	children  map[int]*child         // by pid
-	told      map[int]syscall.Signal // by process group
-	groups    map[int]bool           // that we made
+	signalled map[int]syscall.Signal // by process group: the last signal that was to end it
+	ownGroups map[int]bool
+
+	queued    []wire.Frame     // spawns that wait for their program to be read, and signals for them
+	readable  map[program]bool // false while it is being read
+	preloaded chan program
 	spawned   chan spawned
-	ordered   int
-	starting  int // nothing is reaped meanwhile, since their pids are not known yet
+	spawns    int
+	forking   int // nothing is reaped meanwhile, since their pids are not known yet
 	lastEnv   []string
-	will      []string
-	litter    string
-	finishing bool
-	swept     bool
-	killing   bool
-	sweepBy   time.Time
+
+	cleanupList []string
+	leftovers   string // a glob pattern
+	finishing   bool
+	killing     bool
+	killBy      time.Time
+	done        bool
 }
 
 // Keep is the main function of a keeper, whose stdin is its socket. It returns the exit status.
@@ -59,14 +63,14 @@ func Keep() int {
 	}
 	Rename(KeeperName)
 
-	f := &family{
-		conn: wire.NewConn(socket), children: map[int]*child{}, told: map[int]syscall.Signal{}, groups: map[int]bool{},
-		spawned: make(chan spawned, spawners),
+	t := &processTree{
+		conn: wire.NewConn(socket), children: map[int]*child{}, signalled: map[int]syscall.Signal{}, ownGroups: map[int]bool{},
+		readable: map[program]bool{}, preloaded: make(chan program), spawned: make(chan spawned, spawners),
 	}
 	orders := make(chan wire.Frame)
 	go func() {
 		defer close(orders)
-		wire.Serve(f.conn, func(order wire.Frame) { orders <- order })
+		wire.Serve(t.conn, func(order wire.Frame) { orders <- order })
 	}()
 	if signal.Ignored(syscall.SIGINT) { // as after a script's &; no child may inherit that, since muster passes it on
 		signal.Notify(make(chan os.Signal, 1), syscall.SIGINT)
@@ -79,122 +83,115 @@ func Keep() int {
 		signal.Notify(make(chan os.Signal, 1), Forwarded()...)
 	}()
 
-	for again := (<-chan time.Time)(nil); ; {
+	for retry := (<-chan time.Time)(nil); ; {
 		select {
 		case order, open := <-orders:
 			if open {
-				f.obey(order)
+				t.take(order)
 				break
 			}
-			orders, f.finishing, f.killing = nil, true, true
-			for _, path := range f.will {
+			orders, t.finishing = nil, true
+			t.take(wire.Frame{Message: signalOrder{Signal: syscall.SIGKILL}}) // first, as the files may be on a hung mount
+			for _, path := range t.cleanupList {
 				os.RemoveAll(path)
 			}
-			f.will = nil
-			f.signal(signalOrder{Signal: syscall.SIGKILL})
-		case outcome := <-f.spawned:
-			f.started(outcome)
+			t.cleanupList = nil
+		case p := <-t.preloaded:
+			t.readable[p] = true
+		case outcome := <-t.spawned:
+			t.started(outcome)
 		case <-exits:
-		case <-again:
+		case <-retry:
 		}
-		if f.starting > 0 {
+		t.runQueued()
+		if t.forking > 0 {
 			continue
 		}
-		remain := f.reap()
-		if remain && (f.killing || f.finishing && !f.saving()) {
-			remain = f.sweep()
+		remain := t.reap()
+		if remain && (t.killing || t.finishing && !t.handlerRuns()) {
+			remain = t.killRest()
 		}
-		if f.finishing && !remain && !f.swept {
-			litter, _ := filepath.Glob(f.litter)
-			for _, path := range litter {
+		if t.finishing && !remain && !t.done {
+			leftovers, _ := filepath.Glob(t.leftovers)
+			for _, path := range leftovers {
 				os.Remove(path)
 			}
-			f.swept = true
-			f.conn.Send(wire.Frame{Message: swept{}})
+			t.done = true
+			t.report(allGone{})
 		}
-		if f.swept && f.will == nil {
-			f.conn.Close()
-			<-f.conn.Done()
+		if t.done && t.cleanupList == nil {
+			t.conn.Close()
+			<-t.conn.Done()
 			return 0
 		}
-		if again = nil; remain && (f.finishing || f.killing) {
-			again = time.After(10 * time.Millisecond)
+		retry = nil
+		if remain && (t.finishing || t.killing) {
+			retry = time.After(10 * time.Millisecond)
 		}
 	}
 }
 
-func (f *family) obey(order wire.Frame) {
+func (t *processTree) report(message any) { t.conn.Send(wire.Frame{Message: message}) }
+
+func (t *processTree) take(order wire.Frame) {
 	switch o := order.Message.(type) {
 	case spawnOrder:
-		f.lastEnv = slices.Concat(f.lastEnv[:o.SameEnv], o.Command.Env)
-		o.Command.Env = slices.Clip(f.lastEnv)
-		if f.ordered++; f.ordered == manyChildren {
-			runtime.GOMAXPROCS(spawners + 1)
-		}
-		if f.starting == spawners {
-			f.started(<-f.spawned)
-		}
-		f.starting++
-		go func() {
-			outcome := spawned{Started{ID: o.ID}, o.Group != 0}
-			outcome.PID, outcome.Failure = spawn(o.Process, order.Body.Files())
-			order.Body.Release()
-			f.spawned <- outcome
-		}()
+		t.lastEnv = slices.Concat(t.lastEnv[:o.SameEnv], o.Command.Env)
+		o.Command.Env = slices.Clip(t.lastEnv)
+		t.queued = append(t.queued, wire.Frame{Message: o, Body: order.Body})
 	case signalOrder:
-		f.signal(o)
+		t.signal(o)
+		t.signalQueued(o)
 	case finishOrder:
-		f.finishing = true
-	case willOrder:
-		f.will = o.Paths
-	case litterOrder:
-		f.litter = o.Pattern
+		t.finishing = true
+		t.signalQueued(signalOrder{Signal: syscall.SIGKILL})
+	case cleanupOrder:
+		t.cleanupList = o.Paths
+	case leftoversOrder:
+		t.leftovers = o.Pattern
 	}
 }
 
-func (f *family) started(outcome spawned) {
-	if f.starting--; outcome.Failure == nil {
-		f.children[outcome.PID] = &child{id: outcome.ID, sharesGroup: outcome.sharesGroup}
-		f.groups[outcome.PID] = !outcome.sharesGroup
+func (t *processTree) signal(order signalOrder) {
+	for t.forking > 0 {
+		t.started(<-t.spawned)
 	}
-	f.conn.Send(wire.Frame{Message: outcome.Started})
-}
-
-func (f *family) signal(order signalOrder) {
-	for f.starting > 0 {
-		f.started(<-f.spawned)
-	}
-	f.reap() // one that has ended already did so by itself
+	t.reap() // one that has ended already did so by itself
 	s := order.Signal
-	notice := s == syscall.SIGUSR1 || s == syscall.SIGUSR2
-	ending := !notice && s != syscall.SIGSTOP && s != syscall.SIGCONT
-	f.killing = f.killing || s == syscall.SIGKILL && order.IDs == nil
-	for pid, c := range f.children {
-		if order.IDs != nil && !slices.Contains(order.IDs, c.id) {
+	t.killing = t.killing || s == syscall.SIGKILL && order.IDs == nil
+	for pid, c := range t.children {
+		if !order.names(c.id) {
 			continue
 		}
 		targets := []int{-pid}
-		if notice {
+		if s == syscall.SIGUSR1 || s == syscall.SIGUSR2 {
 			targets = []int{pid}
 		} else if c.sharesGroup {
 			targets = childrenOf(processTable()).below(os.Getpid())
 		}
 		for _, target := range targets {
-			if syscall.Kill(target, s) == syscall.ESRCH && target < 0 { // it has moved to another group
+			err := syscall.Kill(target, s)
+			if err == syscall.ESRCH && target < 0 { // it has moved to another group
 				syscall.Kill(pid, s)
 			}
-			if ending {
+			if order.ends() {
 				syscall.Kill(target, syscall.SIGCONT)
 			}
 		}
-		if ending {
-			c.told, f.told[pid] = append(c.told, s), s
+		if order.ends() {
+			c.endSignals, t.signalled[pid] = append(c.endSignals, s), s
 		}
 	}
 }
 
+func (o signalOrder) names(id int) bool { return o.IDs == nil || slices.Contains(o.IDs, id) }
+
+func (o signalOrder) ends() bool {
+	return !slices.Contains([]syscall.Signal{syscall.SIGUSR1, syscall.SIGUSR2, syscall.SIGSTOP, syscall.SIGCONT}, o.Signal)
+}
+
 // reap collects the children that have changed state, and reports whether any remain.
-func (f *family) reap() bool {
+func (t *processTree) reap() bool {
 	for {
 		var status syscall.WaitStatus
 		pid, err := syscall.Wait4(-1, &status, syscall.WNOHANG|syscall.WUNTRACED|syscall.WCONTINUED|syscall.WALL, nil)
@@ -202,47 +199,47 @@ func (f *family) reap() bool {
 			return err != syscall.ECHILD
 		}
 		if status.Exited() || status.Signaled() {
-			syscall.Unlink(openMPMark(pid))
+			syscall.Unlink(openMPFile(pid))
 		}
-		c := f.children[pid]
+		c := t.children[pid]
 		switch {
-		case c == nil: // an orphan that fell to us
+		case c == nil: // an adopted orphan
 		case status.Stopped():
-			f.conn.Send(wire.Frame{Message: Paused{c.id, status.StopSignal()}})
+			t.report(Paused{c.id, status.StopSignal()})
 		case status.Continued():
-			f.conn.Send(wire.Frame{Message: Paused{ID: c.id}})
+			t.report(Paused{ID: c.id})
 		case status.Signaled():
-			delete(f.children, pid)
-			f.conn.Send(wire.Frame{Message: Ended{ID: c.id, Signal: status.Signal(), Requested: slices.Contains(c.told, status.Signal())}})
+			delete(t.children, pid)
+			t.report(Ended{ID: c.id, Signal: status.Signal(), Requested: slices.Contains(c.endSignals, status.Signal())})
 		default:
-			delete(f.children, pid)
-			f.conn.Send(wire.Frame{Message: Ended{ID: c.id, Code: status.ExitStatus(), Requested: c.told != nil}})
+			delete(t.children, pid)
+			t.report(Ended{ID: c.id, Code: status.ExitStatus(), Requested: c.endSignals != nil})
 		}
 	}
 }
 
-// openMPMark is the file that the OpenMP runtimes of LLVM and Intel keep for a process, and remove only if it exits
+// openMPFile is the file that the OpenMP runtimes of LLVM and Intel keep for a process, and remove only if it exits
 // in good order. Many builds of torch load one of them.
-func openMPMark(pid int) string {
+func openMPFile(pid int) string {
 	return fmt.Sprintf("/dev/shm/__KMP_REGISTERED_LIB_%d_%d", pid, os.Getuid())
 }
 
-// saving reports whether some member of a signalled group is still at work in its handler.
-func (f *family) saving() bool {
-	if len(f.told) == 0 {
+// handlerRuns reports whether some member of a signalled group is still at work in its handler.
+func (t *processTree) handlerRuns() bool {
+	if len(t.signalled) == 0 {
 		return false
 	}
 	return slices.ContainsFunc(processTable(), func(p procStat) bool {
-		s, told := f.told[p.Group]
-		return told && p.State != 'Z' && p.caught&(1<<(s-1)) != 0
+		s, signalled := t.signalled[p.Group]
+		return signalled && p.State != 'Z' && p.caught&(1<<(s-1)) != 0
 	})
 }
 
-// sweep kills the children, whose own children then fall to us, and reports whether to try again.
-func (f *family) sweep() bool {
-	if f.sweepBy.IsZero() {
-		f.sweepBy = time.Now().Add(sweepTime)
+// killRest kills the children, whose own children we then adopt, and reports whether to try again.
+func (t *processTree) killRest() bool {
+	if t.killBy.IsZero() {
+		t.killBy = time.Now().Add(killTimeout)
 	}
-	killed, denied := killChildren(func(int) bool { return true }, f.groups)
-	return (len(killed) > 0 || !denied) && time.Now().Before(f.sweepBy)
+	killed, denied := killChildren(func(int) bool { return true }, t.ownGroups)
+	return (len(killed) > 0 || !denied) && time.Now().Before(t.killBy)
 }

@@ -2,8 +2,8 @@
 //
 // Every process is started by a keeper: a second copy of this program that adopts all orphans below it, so that no
 // descendant can escape, with setsid or otherwise. Each of the two cleans up if the other is killed. A keeper whose
-// socket closes kills its descendants; a keeper's own orphans fall to the program that started it, which kills them.
-// That needs no root, cgroup or namespace.
+// socket closes kills its descendants; the program that started a keeper adopts its orphans, and kills them. That
+// needs no root, cgroup or namespace.
 package proc
 
 import (
@@ -43,7 +43,7 @@ type (
 		ID, PID int
 		Failure *job.Failed `json:",omitempty"`
 	}
-	// Ended: the process is reaped. Requested means that it had been told to end.
+	// Ended: the process is reaped. Requested means that Signal ended it, which may happen before any Started.
 	Ended struct {
 		ID, Code  int
 		Signal    syscall.Signal
@@ -55,8 +55,8 @@ type (
 		Signal syscall.Signal
 	}
 	// Done is the last report: all the keeper's descendants are gone. Err says if it was not asked to end them.
-	Done  struct{ Err error }
-	swept struct{} // Done, on the wire
+	Done    struct{ Err error }
+	allGone struct{} // Done, on the wire
 )
 
 // What a keeper is asked.
@@ -71,16 +71,16 @@ type (
 		IDs    []int // nil for all
 		Signal syscall.Signal
 	}
-	finishOrder struct{}
-	willOrder   struct{ Paths []string }
-	litterOrder struct{ Pattern string }
+	finishOrder    struct{}
+	cleanupOrder   struct{ Paths []string }
+	leftoversOrder struct{ Pattern string }
 )
 
 func init() {
-	wire.Register(spawnOrder{}, Started{}, Ended{}, Paused{}, swept{}, signalOrder{}, finishOrder{}, willOrder{}, litterOrder{})
+	wire.Register(spawnOrder{}, Started{}, Ended{}, Paused{}, allGone{}, signalOrder{}, finishOrder{}, cleanupOrder{}, leftoversOrder{})
 }
 
-// Keeper holds a family of processes.
+// Keeper holds a tree of processes. No method but Follow waits for the keeper, which may be stopped or slow.
 type Keeper struct {
 	conn *wire.Conn
 	pid  int
@@ -109,12 +109,14 @@ func (k *Keeper) Follow(report func(any)) {
 	defer keepAwake(k.pid)()
 	done := false
 	wire.Serve(k.conn, func(f wire.Frame) {
-		if _, done = f.Message.(swept); done {
+		_, done = f.Message.(allGone)
+		if done {
 			f.Message = Done{}
 		}
 		report(f.Message)
 	})
-	switch status := awaitKeeper(k.pid); {
+	status := awaitKeeper(k.pid)
+	switch {
 	case done:
 	case status.Signaled():
 		report(Done{fmt.Errorf("muster's process %d, which guards the ranks, was killed by %s", k.pid, job.SignalName(status.Signal()))})
@@ -148,19 +150,19 @@ func (k *Keeper) Signal(signal syscall.Signal, ids ...int) {
 // the keeper's first order, for which there is always room in the socket. The keeper then stays, even after Done,
 // until ClearCleanupList.
 func (k *Keeper) SetCleanupList(paths []string) {
-	k.conn.Send(wire.Frame{Message: willOrder{paths}})
+	k.conn.Send(wire.Frame{Message: cleanupOrder{paths}})
 	k.conn.Flush()
 }
 
-// ClearCleanupList lets the keeper go when it is done, and leave the files.
-func (k *Keeper) ClearCleanupList() { k.conn.Send(wire.Frame{Message: willOrder{}}) }
+// ClearCleanupList lets the keeper exit when it is done, and leave the files.
+func (k *Keeper) ClearCleanupList() { k.conn.Send(wire.Frame{Message: cleanupOrder{}}) }
 
-// RemoveLeftovers names, by a glob pattern, files that the family may leave. They go when its last process has.
+// RemoveLeftovers names, by a glob pattern, files that the processes may leave. They are removed after the last has ended.
 func (k *Keeper) RemoveLeftovers(pattern string) {
-	k.conn.Send(wire.Frame{Message: litterOrder{pattern}})
+	k.conn.Send(wire.Frame{Message: leftoversOrder{pattern}})
 }
 
-// Finish has the keeper kill what is left, and go. A process that was signalled as part of a group, and handles
+// Finish has the keeper kill what is left, and exit. A process that was signalled as part of a group, and handles
 // that signal, is first left to end by itself: it may be saving its work under a shell that has already died.
 func (k *Keeper) Finish() { k.conn.Send(wire.Frame{Message: finishOrder{}}) }
 

@@ -14,28 +14,28 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// guard is this program's side of the bargain with its keepers.
-var guard struct {
+// parent is what this program knows of its own children, so that it can tell a dead keeper's orphans from the rest.
+var parent struct {
 	sync.Mutex
 	keepers []int
 	// A shell that runs `exec muster` leaves us its other children, which are not ours to touch.
 	inherited []int
 }
 
-var becomeGuard = sync.OnceFunc(func() {
+var becomeSubreaper = sync.OnceFunc(func() {
 	unix.Prctl(unix.PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 	if isChild(unix.P_ALL, 0) {
-		guard.inherited = append(ownChildren(), childrenOf(processTable()).below(os.Getpid())...)
+		parent.inherited = append(ownChildren(), childrenOf(processTable()).below(os.Getpid())...)
 	}
 	if os.Getpid() == 1 {
-		go reapStrays()
+		go reapAsInit()
 	}
 })
 
 func startKeeper(socket *os.File) (int, error) {
-	becomeGuard()
-	guard.Lock()
-	defer guard.Unlock()
+	becomeSubreaper()
+	parent.Lock()
+	defer parent.Unlock()
 	null, err := os.OpenFile(os.DevNull, os.O_WRONLY, 0)
 	if err != nil {
 		return 0, err
@@ -47,56 +47,62 @@ func startKeeper(socket *os.File) (int, error) {
 		Sys:   &syscall.SysProcAttr{Setpgid: true}, // a signal to our group must not take both of us
 	})
 	if err == nil {
-		guard.keepers = append(guard.keepers, pid)
+		parent.keepers = append(parent.keepers, pid)
 	}
 	return pid, err
 }
 
-// awaitKeeper reaps a keeper. If it did not end well, its children have fallen to us, and are killed.
+// awaitKeeper reaps a keeper. If it did not end well, we have adopted its children, and kill them.
 func awaitKeeper(pid int) (status syscall.WaitStatus) {
 	for {
 		if _, err := syscall.Wait4(pid, &status, 0, nil); err != syscall.EINTR {
 			break
 		}
 	}
-	guard.Lock()
-	defer guard.Unlock()
-	guard.keepers = slices.DeleteFunc(guard.keepers, func(keeper int) bool { return keeper == pid })
-	for giveUp := time.Now().Add(sweepTime); status != 0 && time.Now().Before(giveUp); time.Sleep(time.Millisecond) {
-		killed, _ := killChildren(isOrphan, nil)
-		if len(killed) == 0 {
-			break
-		}
-		for _, orphan := range killed {
-			syscall.Wait4(orphan, nil, syscall.WNOHANG|syscall.WALL, nil)
-		}
+	parent.Lock()
+	parent.keepers = slices.DeleteFunc(parent.keepers, func(keeper int) bool { return keeper == pid })
+	parent.Unlock()
+	for giveUp := time.Now().Add(killTimeout); status != 0 && time.Now().Before(giveUp) && killOrphans(); {
+		time.Sleep(time.Millisecond)
 	}
 	return status
 }
 
-func isOrphan(pid int) bool {
-	return !slices.Contains(guard.keepers, pid) && !slices.Contains(guard.inherited, pid)
+// killOrphans reports whether there were any. It locks for one pass only: an orphan that is stuck in the kernel must
+// not keep the next keeper from starting.
+func killOrphans() bool {
+	parent.Lock()
+	defer parent.Unlock()
+	killed, _ := killChildren(isOrphan, nil)
+	for _, orphan := range killed {
+		syscall.Wait4(orphan, nil, syscall.WNOHANG|syscall.WALL, nil)
+	}
+	return len(killed) > 0
 }
 
-// reapStrays does the duty of a container's first process: it collects the orphans that are not the job's.
-func reapStrays() {
+func isOrphan(pid int) bool {
+	return !slices.Contains(parent.keepers, pid) && !slices.Contains(parent.inherited, pid)
+}
+
+// reapAsInit does the duty of a container's first process: it collects the orphans that are not the job's.
+func reapAsInit() {
 	exits := make(chan os.Signal, 1)
 	signal.Notify(exits, syscall.SIGCHLD)
 	for range exits {
-		guard.Lock()
+		parent.Lock()
 		for _, p := range processTable() {
-			if p.Parent == 1 && p.State == 'Z' && !slices.Contains(guard.keepers, p.PID) {
+			if p.Parent == 1 && p.State == 'Z' && !slices.Contains(parent.keepers, p.PID) {
 				syscall.Wait4(p.PID, nil, syscall.WNOHANG, nil)
 			}
 		}
-		guard.Unlock()
+		parent.Unlock()
 	}
 }
 
 // killChildren kills those of our own children that choose accepts. Only they are safe to kill by pid: until we
 // reap one, its pid cannot become another's. denied tells of one that has changed its user.
 //
-// A child's group goes with it if we made that, or it is in another session, and so can hold no stranger. That
+// A child's group goes with it if we made that, or it is in another session, and so can hold no process that is not ours. That
 // catches a process which forks and exits faster than /proc can be read.
 func killChildren(choose func(pid int) bool, ownGroups map[int]bool) (killed []int, denied bool) {
 	session, _ := unix.Getsid(0)

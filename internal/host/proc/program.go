@@ -44,6 +44,16 @@ func lookPath(c job.Command) (string, *job.Failed) {
 	return "", cannot(job.ExitNotFound, c, "not found on PATH")
 }
 
+// preload reads what starting a command needs first: its folder, its program, and a script's interpreter.
+func preload(c job.Command) {
+	os.Stat(c.Dir)
+	path, _ := lookPath(c)
+	if interpreter, isScript := strings.CutPrefix(firstLine(within(c.Dir, path)), "#!"); isScript {
+		path, _, _ = strings.Cut(strings.TrimSpace(interpreter), " ")
+		firstLine(within(c.Dir, path))
+	}
+}
+
 func within(dir, path string) string {
 	if filepath.IsAbs(path) {
 		return path
@@ -94,6 +104,9 @@ func explain(c job.Command, path string, err error) *job.Failed {
 func cpuName(m elf.Machine) string { return strings.ToLower(strings.TrimPrefix(m.String(), "EM_")) }
 
 func firstLine(path string) string {
+	if info, err := os.Stat(path); err != nil || !info.Mode().IsRegular() { // opening a FIFO would block
+		return ""
+	}
 	f, err := os.Open(path)
 	if err != nil {
 		return ""

@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/muster/muster/internal/job"
+	"github.com/muster/muster/internal/wire"
 )
 
 // A fork holds its thread until the child has called exec, so from manyChildren on, several start at once. For fewer,
@@ -21,6 +22,73 @@ const spawners, manyChildren = 3, 8
 type spawned struct {
 	Started
 	sharesGroup bool
+}
+
+// program identifies what a command runs.
+type program struct{ dir, name string }
+
+// runQueued starts the processes whose program has been read once. A fork stops the whole keeper until the child has
+// called exec, so a program on a hung mount must block that read, on a goroutine of its own, and not the fork.
+func (t *processTree) runQueued() {
+	for ; len(t.queued) > 0; t.queued = t.queued[1:] {
+		switch o := t.queued[0].Message.(type) {
+		case signalOrder:
+			t.signal(o)
+		case spawnOrder:
+			p := program{o.Command.Dir, o.Command.Args[0]}
+			if _, begun := t.readable[p]; !begun {
+				t.readable[p] = false
+				go func() { preload(o.Command); t.preloaded <- p }()
+			}
+			if !t.readable[p] {
+				return
+			}
+			t.fork(o.Process, t.queued[0].Body)
+		}
+	}
+}
+
+// signalQueued applies a signal to the processes that have yet to start: it cancels them, or is queued behind them.
+func (t *processTree) signalQueued(order signalOrder) {
+	var kept, later []wire.Frame
+	for _, f := range t.queued {
+		if o, isSpawn := f.Message.(spawnOrder); isSpawn && order.names(o.ID) {
+			if order.ends() {
+				f.Body.Release()
+				t.report(Ended{ID: o.ID, Signal: order.Signal, Requested: true})
+				continue
+			}
+			later = append(later, wire.Frame{Message: signalOrder{[]int{o.ID}, order.Signal}})
+		}
+		kept = append(kept, f)
+	}
+	t.queued = append(kept, later...)
+}
+
+func (t *processTree) fork(p Process, files *wire.Blob) {
+	t.spawns++
+	if t.spawns == manyChildren {
+		runtime.GOMAXPROCS(spawners + 1)
+	}
+	if t.forking == spawners {
+		t.started(<-t.spawned)
+	}
+	t.forking++
+	go func() {
+		outcome := spawned{Started{ID: p.ID}, p.Group != 0}
+		outcome.PID, outcome.Failure = spawn(p, files.Files())
+		files.Release()
+		t.spawned <- outcome
+	}()
+}
+
+func (t *processTree) started(outcome spawned) {
+	t.forking--
+	if outcome.Failure == nil {
+		t.children[outcome.PID] = &child{id: outcome.ID, sharesGroup: outcome.sharesGroup}
+		t.ownGroups[outcome.PID] = !outcome.sharesGroup
+	}
+	t.report(outcome.Started)
 }
 
 // passedDown is the run of descriptors from 3 upwards that the user left open for the children.

@@ -56,20 +56,20 @@ func processTable() []procStat {
 	return table
 }
 
-// tree has the children of each process.
-type tree map[int][]int
+// childMap has the children of each process.
+type childMap map[int][]int
 
-func childrenOf(table []procStat) tree {
-	t := tree{}
+func childrenOf(table []procStat) childMap {
+	t := childMap{}
 	for _, p := range table {
 		t[p.Parent] = append(t[p.Parent], p.PID)
 	}
 	return t
 }
 
-// below lists the processes below one, parents first, and takes them out of the tree: the table is no snapshot, so
+// below lists the processes below one, parents first, and takes them out of the map: the table is no snapshot, so
 // it could hold a cycle.
-func (t tree) below(pid int) []int {
+func (t childMap) below(pid int) []int {
 	found := []int{pid}
 	for i := 0; i < len(found); i++ {
 		found = append(found, t[found[i]]...)
