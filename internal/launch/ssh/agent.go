@@ -50,15 +50,15 @@ type uplink struct {
 	conn    *wire.Conn
 	secret  []byte
 	leader  []string
-	known   chan struct{} // closed when leader is
+	known   chan struct{} // closed when leader is set
 	credits chan struct{}
 	inputs  chan []byte
 	signals chan job.Signalled
 	orders  chan job.Event
 	gone    chan struct{}
 
-	missed    atomic.Int32 // leases in a row
-	suspended atomic.Bool  // the launcher is, by Ctrl-Z
+	missed    atomic.Int32 // leases missed in a row
+	suspended atomic.Bool  // Ctrl-Z has stopped the launcher, so no lease is due
 }
 
 // Agent runs an agent on the orders that come on stdin, and returns its exit status. With greet, stdout passes
@@ -112,18 +112,20 @@ func Agent(greet bool) int {
 func (u *uplink) takeBrief() (b brief, err error) {
 	// No lease is watched yet, and a launcher that has died since it logged in leaves ssh open for hours.
 	timeout := job.NewSpec(job.Run).NodeTimeout
-	impatience := time.AfterFunc(timeout, func() { u.conn.Abort(fmt.Errorf("the muster that started it was silent for %s", timeout)) })
+	timer := time.AfterFunc(timeout, func() { u.conn.Abort(fmt.Errorf("the muster that started it was silent for %s", timeout)) })
 	f, err := u.conn.Receive()
-	if impatience.Stop(); err != nil {
+	timer.Stop()
+	if err != nil {
 		return b, err
 	}
 	host, _ := os.Hostname()
-	if b, _ = f.Message.(brief); b.Version != wire.Version {
+	b, _ = f.Message.(brief)
+	if b.Version != wire.Version {
 		return b, fmt.Errorf("muster on %s speaks version %d of its protocol, and the one that started it version %d", host, wire.Version, b.Version)
 	}
 	for _, variable := range b.Setting.Env {
 		key, value, _ := strings.Cut(variable, "=")
-		// The login may be another user's, and a scheduler makes a job's TMPDIR on the first machine only.
+		// The login may be another user's, and a scheduler makes a job's TMPDIR on the first host only.
 		if (key == "HOME" || key == "TMPDIR") && unix.Access(value, unix.W_OK) != nil {
 			continue
 		}
@@ -163,7 +165,7 @@ func (u *uplink) listen(node int) {
 	u.orders <- job.Signalled{Signal: syscall.SIGHUP, Again: true} // nobody would read what a graceful end prints
 }
 
-// watchLease hangs up on a launcher that is silent: ssh takes a quarter of an hour to notice a dead machine.
+// watchLease hangs up on a launcher that is silent: ssh takes a quarter of an hour to notice a dead host.
 func (u *uplink) watchLease(timeout time.Duration) {
 	for range time.Tick(timeout / renewals) {
 		if u.suspended.Load() {

@@ -2,6 +2,9 @@
 // each host, over ssh or beside the agents of a live job, and stays in touch through the agent's stdin and stdout:
 // the description, the secret, signals and input go down; output and the verdict come back. The agents form a job
 // among themselves as under any other engine, so no host needs a route to the launcher.
+//
+// supervisor.go has the launcher's decisions, launcher.go its I/O, and agent.go the other end. login.go and exec.go
+// are the two routes to a host.
 package ssh
 
 import (
@@ -10,9 +13,10 @@ import (
 	"github.com/muster/muster/internal/wire"
 )
 
-// Down also go job.Signalled, job.Failed and acknowledgements, which are proto.OK. Up comes proto.Output, which is acknowledged.
+// Besides these, the launcher sends job.Signalled and job.Failed, and answers each proto.Output with proto.OK.
 type (
-	// brief is the launcher's first message, with the secret as its body.
+	// brief is the launcher's first message, with the secret as its body. It and concluded keep their names in every
+	// version, so that a host with another version of muster can say so.
 	brief struct {
 		Version int
 		Spec    job.Spec

@@ -14,7 +14,7 @@ import (
 	"github.com/muster/muster/internal/wire/proto"
 )
 
-// Exec runs a job in the places of a live one, with as many ranks in each, and returns its exit status.
+// Exec runs a job on the nodes of a live one, with as many ranks on each, and returns its exit status.
 func Exec(ctx context.Context, spec job.Spec, live client.Job) (int, error) {
 	session, err := live.Open(ctx)
 	if err != nil {
@@ -25,21 +25,21 @@ func Exec(ctx context.Context, spec job.Spec, live client.Job) (int, error) {
 	if err != nil {
 		return 0, err
 	}
-	setting, err := carried("SLURM_", "MASTER_PORT=")
+	setting, err := forwarded("SLURM_", "MASTER_PORT=")
 	if err != nil {
 		return 0, err
 	}
-	// The devices are those of the places.
+	// Each node keeps the devices that the live job has there.
 	setting.Env = slices.DeleteFunc(setting.Env, func(v string) bool { return strings.HasSuffix(environ.Key(v), "_VISIBLE_DEVICES") })
 	spec.Ports = peers.Ports
 
 	l := newLauncher(spec, setting)
 	for _, block := range peers.Blocks {
 		if block.Count > 0 {
-			l.hosts = append(l.hosts, &node{route: visit{ctx, live, block.Node}, name: block.Host, slots: block.Count})
+			l.add(block.Host, block.Count, route{func() (*wire.Conn, error) { return startBeside(ctx, live, block.Node) }, wire.Why})
 		}
 	}
-	if len(l.hosts) == 0 {
+	if len(l.nodes) == 0 {
 		return 0, errors.New("the job has not begun: some of its agents are still to join")
 	}
 	id, v := l.run()
@@ -47,21 +47,13 @@ func Exec(ctx context.Context, spec job.Spec, live client.Job) (int, error) {
 	return v.ExitCode, nil
 }
 
-// visit is the route through a live job to one of its nodes.
-type visit struct {
-	ctx  context.Context
-	live client.Job
-	node int
-}
-
-func (visit) explain(err error) string { return wire.Why(err) }
-
-func (v visit) connect() (*wire.Conn, error) {
-	conn, err := v.live.Link(v.ctx)
+// startBeside has a live job start an agent on one of its nodes.
+func startBeside(ctx context.Context, live client.Job, node int) (*wire.Conn, error) {
+	conn, err := live.Link(ctx)
 	if err != nil {
 		return nil, err
 	}
-	for _, request := range []any{proto.Hello{Version: wire.Version, Rank: job.Nobody}, proto.Visit{Node: v.node}} {
+	for _, request := range []any{proto.Hello{Version: wire.Version, Rank: job.Nobody}, proto.Visit{Node: node}} {
 		conn.Send(wire.Frame{Message: request, Call: 1})
 		f, err := conn.Receive()
 		if failure, failed := f.Message.(proto.Error); failed {

@@ -31,9 +31,10 @@ const (
 
 // shells runs the ssh processes.
 type shells struct {
-	keeper   *proc.Keeper
-	launcher *launcher
-	turns    chan struct{}
+	keeper  *proc.Keeper
+	console *output.Console
+	timeout time.Duration // for a silent agent
+	slots   chan struct{}
 
 	mu  sync.Mutex
 	all []*shell // by the keeper's id
@@ -47,7 +48,7 @@ type shell struct {
 	how    string // it ended
 }
 
-func (s *shells) heard(report any) {
+func (s *shells) handleReport(report any) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	switch r := report.(type) {
@@ -94,18 +95,15 @@ func (sh *shell) await(deadline time.Time) bool {
 	}
 }
 
-// lastWords says how a shell that has closed its stdout ended, or nothing if it goes on.
-func (sh *shell) lastWords() string {
-	if !sh.await(time.Now().Add(time.Second)) {
-		return ""
-	}
+// failure says how a shell ended, in its own words if it left any.
+func (sh *shell) failure() string {
 	sh.stderr.Flush()
 	tail, _ := sh.tail.Read()
 	words := lastwords.Of(tail)
 	if len(words) == 0 {
 		return sh.how
 	}
-	// That it was hung up on is all that ssh says itself when PAM refuses the user, or a jump host finds no target.
+	// When PAM refuses the user, or a jump host finds no target, ssh ends with "Connection closed", after the reason.
 	last := len(words) - 1
 	if hungUp(words[last]) {
 		last = max(0, last-2)
@@ -124,7 +122,7 @@ type login struct {
 func (l *login) connect() (*wire.Conn, error) {
 	for pause := firstPause; ; pause *= 2 {
 		conn, err := l.try()
-		if err == nil || pause > lastPause || !turnedAway(l.explain(err)) {
+		if err == nil || pause > lastPause || !serverBusy(l.explain(err)) {
 			return conn, err
 		}
 		l.shell.stderr.Close()
@@ -132,8 +130,8 @@ func (l *login) connect() (*wire.Conn, error) {
 	}
 }
 
-// turnedAway recognises a server that is too busy to let ssh log in: it hangs up and gives no reason.
-func turnedAway(why string) bool { return hungUp(why) && !mentions(why, "denied", "open failed") }
+// serverBusy recognises a server that is too busy to let ssh log in: it hangs up and gives no reason.
+func serverBusy(why string) bool { return hungUp(why) && !mentions(why, "denied", "open failed") }
 
 func hungUp(why string) bool {
 	return mentions(why, "Connection closed by", "Connection reset by", "_exchange_identification")
@@ -144,8 +142,8 @@ func mentions(text string, phrases ...string) bool {
 }
 
 func (l *login) try() (*wire.Conn, error) {
-	l.turns <- struct{}{}
-	defer func() { <-l.turns }()
+	l.slots <- struct{}{}
+	defer func() { <-l.slots }()
 	sh, stream, err := l.start(l.command)
 	if err != nil {
 		return nil, err
@@ -163,21 +161,19 @@ func (l *login) try() (*wire.Conn, error) {
 		}
 	}
 	sh.stderr.Flush()
-	sh.stderr.Redirect(l.launcher.console.Err.Named(l.name))
+	sh.stderr.Redirect(l.console.Err.Named(l.name))
 	stream.ReadCloser = struct {
 		io.Reader
 		io.Closer
 	}{reader, stream.ReadCloser}
 	conn := wire.NewConn(stream)
-	conn.Watch(l.launcher.spec.NodeTimeout)
+	conn.Watch(l.timeout)
 	return conn, nil
 }
 
 func (l *login) explain(err error) string {
-	if errors.Is(err, io.EOF) {
-		if words := l.shell.lastWords(); words != "" {
-			return words
-		}
+	if !errors.Is(err, io.EOF) || !l.shell.await(time.Now().Add(time.Second)) {
+		return wire.Why(err)
 	}
-	return wire.Why(err)
+	return l.shell.failure()
 }

@@ -21,9 +21,9 @@ import (
 // that had come to use it. It forwards no X11, for which every host would lock the same file in a shared home.
 const DefaultCommand = "ssh -T -x -o BatchMode=yes -o ControlMaster=no"
 
-// Run runs a job on hosts, and returns its exit status. ssh is the shell command to reach one; empty for the usual.
+// Run runs a job on hosts, and returns its exit status. ssh is the shell command to reach one; empty for DefaultCommand.
 func Run(spec job.Spec, hosts []engine.Host, ssh string) int {
-	setting, err := carried("SSH_", "XDG_RUNTIME_DIR=", "XDG_SESSION_", "DISPLAY=", "DBUS_", "KRB5CCNAME=")
+	setting, err := forwarded("SSH_", "XDG_RUNTIME_DIR=", "XDG_SESSION_", "DISPLAY=", "DBUS_", "KRB5CCNAME=")
 	setting.Env = slices.DeleteFunc(setting.Env, host.NamesOwnGPUs)
 	l := newLauncher(spec, setting)
 	var keeper *proc.Keeper
@@ -34,20 +34,20 @@ func Run(spec job.Spec, hosts []engine.Host, ssh string) int {
 		l.console.Say(err.Error())
 		return job.ExitInternal
 	}
-	shells := &shells{keeper: keeper, launcher: l, turns: make(chan struct{}, maxLogins)}
-	for _, h := range hosts {
-		l.hosts = append(l.hosts, &node{route: &login{shells: shells, name: h.Name, command: agentCommand(ssh, h.Name)}, name: h.Name, slots: h.Slots})
+	shells := &shells{keeper: keeper, console: l.console, timeout: spec.NodeTimeout, slots: make(chan struct{}, maxLogins)}
+	logins := make([]login, len(hosts))
+	for i, h := range hosts {
+		logins[i] = login{shells: shells, name: h.Name, command: agentCommand(ssh, h.Name)}
+		l.add(h.Name, h.Slots, route{logins[i].connect, logins[i].explain})
 	}
 	done := make(chan struct{})
-	go func() { defer close(done); keeper.Follow(shells.heard) }()
+	go func() { defer close(done); keeper.Follow(shells.handleReport) }()
 
 	id, v := l.run()
 	// Each agent exits as soon as it is hung up on. Its ssh then ends by itself, unless the host is out of reach.
 	deadline := time.Now().Add(time.Second)
-	for _, h := range l.hosts {
-		if h.conn != nil {
-			h.route.(*login).shell.await(deadline)
-		}
+	for index := range l.conns {
+		logins[index].shell.await(deadline)
 	}
 	keeper.Finish()
 	<-done
@@ -55,8 +55,8 @@ func Run(spec job.Spec, hosts []engine.Host, ssh string) int {
 	return v.ExitCode
 }
 
-// carried is this process's folder and environment, less what belongs to this machine or has these prefixes.
-func carried(prefixes ...string) (job.Command, error) {
+// forwarded is this process's folder and environment, less what belongs to this host or has these prefixes.
+func forwarded(prefixes ...string) (job.Command, error) {
 	env, nested := launch.Environment()
 	port := environ.Get(env, "MASTER_PORT")
 	env = environ.Without(env, "HOSTNAME", "HOST", "USER", "LOGNAME", "_", "SHLVL", proto.EnvJob, proto.EnvSocket)
