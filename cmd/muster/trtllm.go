@@ -57,7 +57,7 @@ func launchTensorRT(task []string) (err error) {
 			return err
 		}
 	}
-	if place.Engine == "kubernetes" { // it starts one process for each Pod, and no MPI world
+	if place.StartsPods() { // it starts one process for each Pod, and no MPI world
 		place = engine.Placement{Count: 1}
 	}
 	if place.Count == 0 {

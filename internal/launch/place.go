@@ -70,10 +70,10 @@ func locate(o *Options) (p place, err error) {
 			p.launch = spec.Torchrun.RunID
 		}
 	}
-	p.speaks = p.node.Index == 0 || o.Meeting == nil && (placement.Engine == "" || placement.Engine == "kubernetes")
+	p.speaks = p.node.Index == 0 || o.Meeting == nil && (placement.Engine == "" || placement.StartsPods())
 	p.oneMachine = placement.OneHost
-	p.piped = placement.Engine == "openmpi" || placement.Engine == "jsrun"
-	p.hasty = placement.Engine == "slurm" && spec.Mode != job.Join
+	p.piped = placement.FakesTerminal()
+	p.hasty = placement.DropsOutput() && spec.Mode != job.Join
 	if placement.OneGPUPerTask && p.node.Index == 0 && spec.Mode != job.Join {
 		p.warnings = append(p.warnings, "the launcher gave each task one GPU, so LOCAL_RANK is no device index: use device 0")
 	}
@@ -110,9 +110,7 @@ func detect(spec job.Spec, env []string, ignoreEngine bool) (engine.Placement, e
 		p.Index = spec.NodeRank
 	case ignoreEngine:
 	case spec.Mode == job.Join:
-		if p, err = engine.DetectRank(env); p.Engine == "hydra" {
-			p.Job = rendezvous.HydraLaunch(p.PMIFD)
-		}
+		p, err = engine.DetectRank(env)
 		p.PMIFD = -1 // it is the program's, which may be using it
 	default:
 		p, err = engine.Detect(env)
@@ -132,7 +130,7 @@ func detect(spec job.Spec, env []string, ignoreEngine bool) (engine.Placement, e
 		}
 	}
 	p.Count, p.Leader = cmp.Or(spec.Nodes, p.Count), cmp.Or(spec.Leader, p.Leader)
-	if p.Engine == "kubernetes" && p.Count == 0 { // the Pods of an Indexed Job are as often independent
+	if p.StartsPods() && p.Count == 0 { // the Pods of an Indexed Job are as often independent
 		return engine.Placement{Count: 1, PMIFD: -1}, nil
 	}
 	p.MPI = p.MPI && (spec.Ranks == 0 || spec.Ranks == p.Count)

@@ -1,5 +1,8 @@
-// Package store is the key space through which ranks find each other. Its subpackages are the wire protocols that
-// expose it.
+// Package store is the key space through which ranks find each other. Its faces, c10d, httpkv and pmi, are the
+// wire protocols that expose it.
+//
+// A new face is a subpackage that serves its protocol on a net.Listener, as httpkv does. Its framework's file in package
+// framework starts it, on a listener that acl already guards, and gives the ranks its address. Nothing else changes.
 package store
 
 import (

@@ -1,5 +1,8 @@
 // Package engine reads what the program that started muster (srun, mpirun, Kubernetes) says about the launch, and
 // parses lists of hosts. An environment is a slice of KEY=VALUE.
+//
+// A new engine touches only this folder: write its detector, list that in Detect, and list the variables that make a
+// process its task in scrub.go. Other packages never test an engine's name. They ask the Placement.
 package engine
 
 import (
@@ -27,12 +30,25 @@ type Placement struct {
 	MPI bool
 	// PMIFD is the inherited descriptor of the engine's PMI server, or -1.
 	PMIFD int
-	// PerNode is Kubeflow's wish for ranks per machine: a number, auto, cpu or gpu.
+	// PerNode is the ranks per host that Kubeflow asks for: a number, auto, cpu or gpu.
 	PerNode string
 	// OneGPUPerTask says that several tasks share this machine and that this one sees a single GPU, so that a
 	// local rank is no device index.
 	OneGPUPerTask bool
 }
+
+// FakesTerminal reports whether stdout looks like a terminal, but leads to the engine, and from there anywhere.
+func (p Placement) FakesTerminal() bool { return p.Engine == "openmpi" || p.Engine == "jsrun" }
+
+// DropsOutput reports whether, once a task has been killed, the engine drops what is on its way when the last ends.
+func (p Placement) DropsOutput() bool { return p.Engine == "slurm" }
+
+// StartsPods reports whether each process has a log of its own and no MPI world, and may be independent of the others.
+func (p Placement) StartsPods() bool { return p.Engine == "kubernetes" }
+
+// SharesPMI reports whether an MPI program can still use the PMI connection after muster has. Slurm's server takes one
+// greeting, and a program that sends a second hangs.
+func (p Placement) SharesPMI() bool { return p.Engine == "hydra" }
 
 // A detector recognises one engine, and returns a Placement without an Engine if that did not start the process.
 type detector func(*variables) Placement
@@ -48,7 +64,11 @@ func DetectRank(env []string) (Placement, error) {
 	if p, err := detect(env, torchrun); err != nil || p.Engine != "" {
 		return p, err
 	}
-	return Detect(env)
+	p, err := Detect(env)
+	if p.Engine == "hydra" {
+		p.Job = hydraLaunch(p.PMIFD)
+	}
+	return p, err
 }
 
 func detect(env []string, detectors ...detector) (Placement, error) {

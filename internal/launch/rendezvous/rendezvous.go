@@ -31,9 +31,8 @@ type Point struct{ way way }
 
 // Open chooses a way, without waiting for any other agent. The secret is the user's, or nil.
 //
-// Slurm's PMI server takes one greeting on a connection, and an MPI program that sends a second hangs. So only
-// Hydra's is used while p.MPI is set. A caller that keeps the engine's MPI world from the ranks may clear p.MPI, on
-// all agents alike, and then needs no shared folder.
+// A PMI connection that cannot be shared is left to the ranks while p.MPI is set. A caller that keeps the engine's MPI
+// world from them may clear p.MPI, on all agents alike, and then needs no shared folder.
 func Open(p engine.Placement, secret []byte, ports job.PortRange) (*Point, error) {
 	if len(secret) == 0 {
 		secret = nil
@@ -41,7 +40,7 @@ func Open(p engine.Placement, secret []byte, ports job.PortRange) (*Point, error
 	var w way
 	var err error
 	switch {
-	case p.PMIFD >= 0 && (p.Engine == "hydra" || !p.MPI):
+	case p.PMIFD >= 0 && (p.SharesPMI() || !p.MPI):
 		w, err = openPMI(p, secret)
 	case p.Job != "":
 		w, err = openFolder(p, secret, ports)

@@ -1,4 +1,4 @@
-package rendezvous
+package engine
 
 import (
 	"fmt"
@@ -9,9 +9,9 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// HydraLaunch names a launch of MPICH's mpiexec without speaking on its PMI connection, or returns "". No variable
+// hydraLaunch names a launch of MPICH's mpiexec without speaking on its PMI connection, or returns "". No variable
 // does, but the proxy at the other end has mpiexec's address among its arguments, the same on every machine.
-func HydraLaunch(pmiFD int) string {
+func hydraLaunch(pmiFD int) string {
 	proxy, err := unix.GetsockoptUcred(pmiFD, unix.SOL_SOCKET, unix.SO_PEERCRED)
 	if err != nil {
 		return ""
