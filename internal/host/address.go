@@ -9,7 +9,7 @@ import (
 	"strings"
 )
 
-// Addresses returns the addresses at which others may reach this machine, likeliest first and loopback last.
+// Addresses returns the addresses at which others may reach this host, likeliest first and loopback last.
 // Link-local ones are left out.
 func Addresses() []netip.Addr {
 	var found []link

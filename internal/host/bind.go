@@ -11,7 +11,7 @@ import (
 // maxCPUs is the most that Linux can be built for.
 const maxCPUs = 8192
 
-// Bind returns the CPUs for each of this machine's ranks, all inside this process's affinity mask. The sets are
+// Bind returns the CPUs for each of this host's ranks, all inside this process's affinity mask. The sets are
 // disjoint unless ranks outnumber CPUs, and a core's threads stay together unless ranks outnumber cores.
 //
 // The policy "cores" gives all ranks an even share. "numa" first spreads the ranks over the memory nodes, so that

@@ -84,7 +84,7 @@ func isUUID(device string) bool {
 	return strings.HasPrefix(device, "GPU-") || strings.HasPrefix(device, "MIG-")
 }
 
-// NamesOwnGPUs reports whether a KEY=VALUE chooses devices by names that mean nothing on another machine.
+// NamesOwnGPUs reports whether a KEY=VALUE chooses devices by names that mean nothing on another host.
 func NamesOwnGPUs(variable string) bool {
 	key, list, _ := strings.Cut(variable, "=")
 	return strings.HasSuffix(key, "_VISIBLE_DEVICES") && isUUID(list)

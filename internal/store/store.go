@@ -87,7 +87,8 @@ func (s *Store) Add(key string, delta int64) (int64, error) {
 				return nil, false
 			}
 		}
-		if sum = n + delta; (sum > n) != (delta > 0) {
+		sum = n + delta
+		if (sum > n) != (delta > 0) {
 			refusal = fmt.Errorf("cannot add %d to key %.80q: its value %d would overflow", delta, key, n)
 			return nil, false
 		}

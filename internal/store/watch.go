@@ -14,7 +14,7 @@ type watch struct {
 //
 // cancel ends the watch, and reports whether it prevented the call. If not, the call may still be under way.
 func (s *Store) Watch(keys []string, ready func()) (cancel func() bool) {
-	w := s.enlist(keys, ready)
+	w := s.addWatch(keys, ready)
 	if w == nil {
 		ready()
 		return func() bool { return false }
@@ -24,7 +24,7 @@ func (s *Store) Watch(keys []string, ready func()) (cancel func() bool) {
 		defer s.mu.Unlock()
 		prevented := len(w.pending) > 0
 		for key := range w.pending {
-			s.delist(w, key)
+			s.removeWatch(w, key)
 		}
 		return prevented
 	}
@@ -48,8 +48,8 @@ func (s *Store) present(key string) bool {
 	return ok || len(s.queues[key]) > 0
 }
 
-// enlist returns a watch on the keys that are missing, or nil if none is.
-func (s *Store) enlist(keys []string, ready func()) *watch {
+// addWatch returns a watch on the keys that are missing, or nil if none is.
+func (s *Store) addWatch(keys []string, ready func()) *watch {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	var w *watch
@@ -70,7 +70,7 @@ func (s *Store) enlist(keys []string, ready func()) *watch {
 	return w
 }
 
-func (s *Store) delist(w *watch, key string) {
+func (s *Store) removeWatch(w *watch, key string) {
 	watchers := s.watchers[key]
 	watchers.Remove(w.pending[key])
 	delete(w.pending, key)
@@ -82,7 +82,7 @@ func (s *Store) delist(w *watch, key string) {
 // releaseOldest credits the key to its oldest watch, and appends that watch to ready if it now lacks nothing.
 func (s *Store) releaseOldest(key string, ready []*watch) []*watch {
 	w := s.watchers[key].Front().Value.(*watch)
-	s.delist(w, key)
+	s.removeWatch(w, key)
 	if len(w.pending) == 0 {
 		ready = append(ready, w)
 	}

@@ -31,16 +31,16 @@ func init() { Register(ping{}, TooLarge{}) }
 
 // Conn is a Link over a byte stream.
 type Conn struct {
-	stream io.ReadWriteCloser
-	unix   *unixStream // nil where descriptors cannot be passed
-	reader *bufio.Reader
-	failed bool // belongs to Receive
-	out    *queue
-	done   chan struct{}
-	pulse  pulse
-	cause  atomic.Pointer[error]
+	stream   io.ReadWriteCloser
+	unix     *unixStream // nil where descriptors cannot be passed
+	reader   *bufio.Reader
+	failed   bool // belongs to Receive
+	out      *queue
+	done     chan struct{}
+	liveness liveness
+	cause    atomic.Pointer[error]
 
-	lastWord func(error) any // set if the peer is a client
+	goodbye func(error) any // set if the peer is a client
 }
 
 // NewConn takes over a stream.
@@ -50,17 +50,17 @@ func NewConn(stream io.ReadWriteCloser) *Conn {
 		c.unix = newUnixStream(conn)
 		c.stream = c.unix
 	}
-	c.reader = bufio.NewReader(listener{c.stream, &c.pulse})
+	c.reader = bufio.NewReader(livenessReader{c.stream, &c.liveness})
 	go c.write()
 	return c
 }
 
 // LimitAsClient holds the peer to the limits of a client. If it breaks them, or the format, it is sent the message that
-// lastWord makes of the reason. Call it before Send and Receive.
-func (c *Conn) LimitAsClient(lastWord func(error) any) { c.lastWord = lastWord }
+// goodbye makes of the reason. Call it before Send and Receive.
+func (c *Conn) LimitAsClient(goodbye func(error) any) { c.goodbye = goodbye }
 
 func (c *Conn) Send(f Frame) {
-	if frames, load := c.out.push(f); frames > maxQueued || load > maxUnread && c.lastWord != nil {
+	if frames, load := c.out.push(f); frames > maxQueued || load > maxUnread && c.goodbye != nil {
 		c.Abort(errors.New("it does not read what is sent to it"))
 	}
 }
@@ -94,8 +94,8 @@ func (c *Conn) Receive() (Frame, error) {
 func (c *Conn) fail(err error) {
 	c.failed = true
 	c.unix.discard()
-	if _, theirs := errors.AsType[violation](err); theirs && c.lastWord != nil && c.cause.CompareAndSwap(nil, &err) {
-		c.Send(Frame{Message: c.lastWord(err)})
+	if _, theirs := errors.AsType[violation](err); theirs && c.goodbye != nil && c.cause.CompareAndSwap(nil, &err) {
+		c.Send(Frame{Message: c.goodbye(err)})
 		c.Close()
 		return
 	}
@@ -107,11 +107,11 @@ func (c *Conn) read() (f Frame, err error) {
 	if err != nil {
 		return f, err
 	}
-	mostHeader := maxHeader
-	if c.lastWord != nil {
-		mostHeader = maxRequest
+	headerLimit := maxHeader
+	if c.goodbye != nil {
+		headerLimit = maxRequest
 	}
-	p, err := parsePrefix(head, mostHeader)
+	p, err := parsePrefix(head, headerLimit)
 	if err != nil {
 		return f, err
 	}
@@ -159,7 +159,8 @@ func (c *Conn) write() {
 		err   error // after one, only the reader can tell the rest: the peer's last frames may still be unread
 	)
 	for {
-		if batch = c.out.take(batch); len(batch) == 0 {
+		batch = c.out.take(batch)
+		if len(batch) == 0 {
 			return
 		}
 		for i, f := range batch {

@@ -34,11 +34,11 @@ func unixPair(t *testing.T) (*Conn, *Conn) {
 func TestWhatWasFlushedSurvivesItsSender(t *testing.T) {
 	sender, receiver := unixPair(t)
 	defer receiver.Close()
-	sender.Send(Frame{Message: note{"will"}})
+	sender.Send(Frame{Message: note{"last"}})
 	sender.Flush()
 	sender.Abort(errors.New("killed"))
 	sender.Flush() // must not wait on a link that has ended
-	if f, err := receiver.Receive(); f.Message != (note{"will"}) {
+	if f, err := receiver.Receive(); f.Message != (note{"last"}) {
 		t.Errorf("got %v, %v", f.Message, err)
 	}
 }
@@ -71,7 +71,8 @@ func TestFramesArriveWholeAndInOrder(t *testing.T) {
 				t.Errorf("%s: frame %d of %d bytes came as call %d with %d bytes, %v", name, i, size, f.Call, len(data), err)
 			}
 			files := f.Body.Files()
-			if f.Body.Release(); files != nil && name != "pipe" && files[0].Close() == nil {
+			f.Body.Release()
+			if files != nil && name != "pipe" && files[0].Close() == nil {
 				t.Errorf("%s: the last Release left a file open", name)
 			}
 		}
@@ -86,7 +87,8 @@ func TestOnlyASilentPeerIsDropped(t *testing.T) {
 		for _, beats := range []bool{true, false} {
 			a, b := net.Pipe()
 			watcher, peer := NewConn(a), NewConn(b)
-			if watcher.Watch(30 * time.Second); beats {
+			watcher.Watch(30 * time.Second)
+			if beats {
 				peer.SendHeartbeats(30 * time.Second)
 			}
 			began := time.Now()
@@ -144,7 +146,8 @@ func FuzzReceive(f *testing.F) {
 			Serve(NewConn(recording{from}), func(frame Frame) {
 				defer frame.Body.Release()
 				body, err := frame.Body.Read()
-				if taken += prefixSize + len(body); taken > len(data) || frame.Message == nil || err != nil {
+				taken += prefixSize + len(body)
+				if taken > len(data) || frame.Message == nil || err != nil {
 					t.Errorf("%d bytes gave the frame %+v, %v", len(data), frame, err)
 				}
 				frames = append(frames, fmt.Sprint(frame.Message, frame.Call, frame.Client, string(body)))

@@ -48,7 +48,8 @@ func Dial(ctx context.Context, addrs []string, secret []byte, role Role) (*Conn,
 		case conn := <-conns:
 			return NewConn(conn), nil
 		case failure := <-failures:
-			if failed++; err == nil || errors.Is(failure, ErrWrongSecret) {
+			failed++
+			if err == nil || errors.Is(failure, ErrWrongSecret) {
 				err = failure
 			}
 		case <-later:
@@ -103,16 +104,16 @@ func Accept(l net.Listener, secret func(Role) ([]byte, error), admit func(*Conn,
 	}}
 	ctx, cancelAll := context.WithCancel(context.Background())
 	defer cancelAll()
-	for lobby := acl.NewLimiter(acl.MaxHandshakes, acl.HandshakeGrace); ; {
+	for limiter := acl.NewLimiter(acl.MaxHandshakes, acl.HandshakeGrace); ; {
 		plain, err := NextConn(l)
 		if err != nil {
 			return
 		}
-		lobby.Admit(plain)
+		limiter.Admit(plain)
 		go func() {
 			conn := tls.Server(plain, byRole)
 			err := handshake(ctx, conn)
-			if !lobby.Release(plain) || err != nil {
+			if !limiter.Release(plain) || err != nil {
 				plain.Close()
 				return
 			}
@@ -125,7 +126,7 @@ func Accept(l net.Listener, secret func(Role) ([]byte, error), admit func(*Conn,
 func NextConn(l net.Listener) (net.Conn, error) {
 	for {
 		conn, err := l.Accept()
-		if _, passing := errors.AsType[syscall.Errno](err); !passing {
+		if _, transient := errors.AsType[syscall.Errno](err); !transient {
 			return conn, err
 		}
 		time.Sleep(50 * time.Millisecond)

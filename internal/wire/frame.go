@@ -32,7 +32,7 @@ const (
 type Bulky interface{ Bulky() }
 
 // TooLarge stands in for a request or a reply whose header no peer would take. The link, which may be a whole
-// machine's, lives on.
+// host's, lives on.
 type TooLarge struct {
 	Name  string
 	Bytes int
@@ -83,7 +83,7 @@ type prefix struct {
 }
 
 // appendHead appends the prefix and header of f.
-func appendHead(buf []byte, f Frame, files, mostHeader int) ([]byte, error) {
+func appendHead(buf []byte, f Frame, files, headerLimit int) ([]byte, error) {
 	t := reflect.TypeOf(f.Message)
 	start := len(buf)
 	buf = append(append(buf, make([]byte, prefixSize)...), t.Name()...)
@@ -95,7 +95,7 @@ func appendHead(buf []byte, f Frame, files, mostHeader int) ([]byte, error) {
 		buf = append(append(buf, ' '), fields...)
 	}
 	p := buf[start:]
-	if size := len(p) - prefixSize; size > mostHeader && (f.Call != 0 || f.Client != 0) {
+	if size := len(p) - prefixSize; size > headerLimit && (f.Call != 0 || f.Client != 0) {
 		f.Message = TooLarge{t.Name(), size}
 		return appendHead(buf[:start], f, files, maxHeader)
 	}
@@ -107,14 +107,14 @@ func appendHead(buf []byte, f Frame, files, mostHeader int) ([]byte, error) {
 	return buf, nil
 }
 
-func parsePrefix(b []byte, mostHeader int) (prefix, error) {
+func parsePrefix(b []byte, headerLimit int) (prefix, error) {
 	le := binary.LittleEndian
 	p := prefix{le.Uint32(b), le.Uint32(b[4:]), le.Uint64(b[8:]), le.Uint64(b[16:]), le.Uint32(b[24:])}
 	switch {
 	case p.files > maxFiles || p.body > maxBulk:
 		return p, violationf("not a frame of muster's: a header of %d bytes, %d descriptors, a body of %d", p.header, p.files, p.body)
-	case int64(p.header) > int64(mostHeader):
-		return p, violationf("a message of %d bytes: the most is %d", p.header, mostHeader)
+	case int64(p.header) > int64(headerLimit):
+		return p, violationf("a message of %d bytes: the most is %d", p.header, headerLimit)
 	}
 	return p, nil
 }

@@ -9,15 +9,13 @@ import (
 	"time"
 )
 
-// How the ends of a link learn that the other is gone without a word.
-
 // beats is how many heartbeats fit in a timeout.
 const beats = 10
 
 // ErrSilent ends a link whose peer has frozen, or is out of reach.
 var ErrSilent = errors.New("silent")
 
-type pulse struct {
+type liveness struct {
 	listening atomic.Bool // a read is under way
 	heard     atomic.Bool
 	sent      atomic.Pointer[heartbeat] // the latest
@@ -26,28 +24,29 @@ type pulse struct {
 type heartbeat struct {
 	at      time.Time
 	timeout time.Duration
-	lapse   time.Duration // the latest gap between heartbeats that was nearly as long as the timeout
+	stall   time.Duration // the latest gap between heartbeats that was nearly as long as the timeout
 	since   int           // heartbeats since then
 }
 
 // next is the heartbeat that would follow now.
 func (h heartbeat) next() heartbeat {
+	h.since++
 	if gap := time.Since(h.at); gap > h.timeout*(beats-3)/beats {
-		h.lapse, h.since = gap, 0
-	} else if h.since++; h.since > beats {
-		h.lapse = 0
+		h.stall, h.since = gap, 0
+	} else if h.since > beats {
+		h.stall = 0
 	}
 	h.at = time.Now()
 	return h
 }
 
-// listener notes that bytes arrive, so that a peer in the middle of a large body does not count as silent.
-type listener struct {
+// livenessReader notes that bytes arrive, so that a peer in the middle of a large body does not count as silent.
+type livenessReader struct {
 	io.Reader
-	*pulse
+	*liveness
 }
 
-func (l listener) Read(p []byte) (int, error) {
+func (l livenessReader) Read(p []byte) (int, error) {
 	l.listening.Store(true)
 	n, err := l.Reader.Read(p)
 	l.heard.Store(true)
@@ -57,24 +56,24 @@ func (l listener) Read(p []byte) (int, error) {
 
 // SendHeartbeats sends heartbeats for a peer that will Watch with this timeout.
 func (c *Conn) SendHeartbeats(timeout time.Duration) {
-	c.pulse.sent.Store(&heartbeat{at: time.Now(), timeout: timeout})
+	c.liveness.sent.Store(&heartbeat{at: time.Now(), timeout: timeout})
 	go c.everyBeat(timeout, func() {
-		c.pulse.sent.Store(new(c.pulse.sent.Load().next()))
+		c.liveness.sent.Store(new(c.liveness.sent.Load().next()))
 		c.Send(Frame{Message: ping{}})
 	})
 }
 
-// RecentStall says for how long this process has just stood still, if that may have made the peer give it up. Call it
-// after SendHeartbeats.
-func (c *Conn) RecentStall() time.Duration { return c.pulse.sent.Load().next().lapse }
+// RecentStall says for how long this process was just suspended or starved of CPU, if that may have made the peer give
+// it up. Call it after SendHeartbeats.
+func (c *Conn) RecentStall() time.Duration { return c.liveness.sent.Load().next().stall }
 
 // Watch aborts the link when the peer is silent for timeout. It counts beats rather than reading the clock, so time
 // that this process spends suspended does not count, nor time in which nobody is in Receive.
 func (c *Conn) Watch(timeout time.Duration) {
-	c.watch(timeout, func() bool { return c.pulse.heard.Swap(false) || !c.pulse.listening.Load() })
+	c.watch(timeout, func() bool { return c.liveness.heard.Swap(false) || !c.liveness.listening.Load() })
 }
 
-// WatchHost aborts a TCP link when the peer's machine acknowledges nothing for timeout. The peer itself may be
+// WatchHost aborts a TCP link when the peer's host acknowledges nothing for timeout. The peer itself may be
 // suspended. It needs SendHeartbeats, so that there is something to acknowledge.
 func (c *Conn) WatchHost(timeout time.Duration) {
 	socket, isTCP := c.socket().(*net.TCPConn)
@@ -83,17 +82,18 @@ func (c *Conn) WatchHost(timeout time.Duration) {
 	}
 	var before uint64
 	c.watch(timeout, func() bool {
-		acknowledged, owing := acknowledgements(socket)
+		acknowledged, awaited := acknowledgements(socket)
 		moved := acknowledged != before
 		before = acknowledged
-		return moved || !owing
+		return moved || !awaited
 	})
 }
 
 func (c *Conn) watch(timeout time.Duration, alive func() bool) {
 	missed := 0
 	go c.everyBeat(timeout, func() {
-		if missed++; alive() {
+		missed++
+		if alive() {
 			missed = 0
 		} else if missed == beats-1 {
 			c.Abort(fmt.Errorf("%w for %s", ErrSilent, timeout))

@@ -17,7 +17,7 @@ func (cargo) Bulky() {}
 
 func init() { Register(cargo{}) }
 
-func lastWord(why error) any { return note{why.Error()} }
+func goodbye(why error) any { return note{why.Error()} }
 
 // promise is the start of a frame, whose sizes are only claimed.
 func promise(header string, headerSize, files uint32, bodySize uint64) []byte {
@@ -40,7 +40,7 @@ func TestAClientThatBreaksALimitIsToldWhichAtOnce(t *testing.T) {
 		"message note: unexpected end":                                promise("note {", 6, 0, 0),
 	} {
 		client, server := unixPair(t)
-		server.LimitAsClient(lastWord)
+		server.LimitAsClient(goodbye)
 		client.stream.Write(sent)
 		if _, err := server.Receive(); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("the server got %v, want %s", err, want)
@@ -59,7 +59,7 @@ func TestOnlyABulkyMessageHasGigabytes(t *testing.T) {
 	const size = 5 << 30
 	for message, taken := range map[any]bool{cargo{}: true, note{}: false} {
 		from, to := unixPair(t)
-		to.LimitAsClient(lastWord)
+		to.LimitAsClient(goodbye)
 		body, err := fill(size, func(f *os.File) error { return f.Truncate(size) })
 		if err != nil {
 			t.Fatal(err)
@@ -76,7 +76,7 @@ func TestOnlyABulkyMessageHasGigabytes(t *testing.T) {
 	}
 }
 
-// Passed on, such a body would break the link of a whole machine.
+// Passed on, such a body would break the link of a whole host.
 func TestABodyThatCannotBeReadIsRefused(t *testing.T) {
 	folder, err := os.Open(t.TempDir())
 	if err != nil {
@@ -104,7 +104,7 @@ func TestAReplyThatIsTooLargeSparesTheLink(t *testing.T) {
 func TestAClientThatDoesNotReadIsDropped(t *testing.T) {
 	ours, _ := net.Pipe()
 	conn, value := NewConn(ours), Bytes(make([]byte, maxBody))
-	conn.LimitAsClient(lastWord)
+	conn.LimitAsClient(goodbye)
 	for range 2*maxUnread/maxBody + 1 { // the writer may have taken half
 		conn.Send(Frame{Message: note{}, Body: value})
 	}
@@ -125,7 +125,8 @@ func TestPaceHoldsASenderToItsReader(t *testing.T) {
 					from.Throttle()
 				}
 			}()
-			if synctest.Wait(); sent != most {
+			synctest.Wait()
+			if sent != most {
 				t.Errorf("with no reader, %d frames were sent, not %d", sent, most)
 			}
 			received := 0

@@ -121,7 +121,8 @@ func (p *pipeEnd) Throttle() { p.out.pace() }
 
 func (p *pipeEnd) Receive() (Frame, error) {
 	if p.next == len(p.batch) {
-		if p.batch, p.next = p.in.take(p.batch), 0; len(p.batch) == 0 {
+		p.batch, p.next = p.in.take(p.batch), 0
+		if len(p.batch) == 0 {
 			p.batch = nil
 			return Frame{}, io.EOF
 		}

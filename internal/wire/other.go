@@ -17,4 +17,4 @@ func receive(uintptr, []byte, []byte) (n, controlSize, flags int, _ syscall.Errn
 
 func transmit(uintptr, []byte) (int, syscall.Errno) { return 0, syscall.ENOSYS }
 
-func acknowledgements(*net.TCPConn) (bytes uint64, owing bool) { return 0, false }
+func acknowledgements(*net.TCPConn) (bytes uint64, awaited bool) { return 0, false }

@@ -32,15 +32,15 @@ func transmit(fd uintptr, p []byte) (int, syscall.Errno) {
 	return int(sent), 0
 }
 
-// acknowledgements returns how many bytes the peer's machine has acknowledged, and whether it owes an answer: to
+// acknowledgements returns how many bytes the peer's host has acknowledged, and whether an answer is awaited: to
 // data, or to the probe of a window that it has closed.
-func acknowledgements(socket *net.TCPConn) (bytes uint64, owing bool) {
+func acknowledgements(socket *net.TCPConn) (bytes uint64, awaited bool) {
 	if raw, err := socket.SyscallConn(); err == nil {
 		raw.Control(func(fd uintptr) {
 			if info, err := unix.GetsockoptTCPInfo(int(fd), unix.IPPROTO_TCP, unix.TCP_INFO); err == nil {
-				bytes, owing = info.Bytes_acked, info.Probes > 0 || info.Unacked > 0 && info.Last_ack_recv >= info.Last_data_sent
+				bytes, awaited = info.Bytes_acked, info.Probes > 0 || info.Unacked > 0 && info.Last_ack_recv >= info.Last_data_sent
 			}
 		})
 	}
-	return bytes, owing
+	return bytes, awaited
 }

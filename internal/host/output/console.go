@@ -23,7 +23,7 @@ const (
 	fileHold     = 5 * time.Second
 )
 
-// Traits is what matters about a pair of destinations.
+// Traits describes where a stdout and a stderr lead.
 type Traits struct {
 	OutTerminal, ErrTerminal bool
 	Same                     bool // both lead to one place
@@ -48,12 +48,12 @@ type Console struct{ Out, Err *Sink }
 // NewConsole wraps two writers. When one fails, failed hears of it once, and its further output is dropped.
 func NewConsole(stdout, stderr io.Writer, traits Traits, failed func(name string, err error)) *Console {
 	c := &Console{
-		Out: &Sink{name: "stdout", w: stdout, terminal: traits.OutTerminal, floor: &floor{}, failed: failed},
-		Err: &Sink{name: "stderr", w: stderr, terminal: traits.ErrTerminal, floor: &floor{}, failed: failed},
+		Out: &Sink{name: "stdout", out: stdout, terminal: traits.OutTerminal, lock: &lineLock{}, failed: failed},
+		Err: &Sink{name: "stderr", out: stderr, terminal: traits.ErrTerminal, lock: &lineLock{}, failed: failed},
 	}
 	c.Out.colour, c.Err.colour = traits.Colour && traits.OutTerminal, traits.Colour && traits.ErrTerminal
 	if traits.Same {
-		c.Err.floor = c.Out.floor
+		c.Err.lock = c.Out.lock
 	}
 	return c
 }
@@ -70,37 +70,37 @@ func (c *Console) Busy() bool { return c.Out.writing.Load() || c.Err.writing.Loa
 
 // Progress shows a line on a terminal until anything else is printed. An empty one takes it away.
 func (c *Console) Progress(line string) {
-	f := c.Err.floor
-	f.Lock()
-	defer f.Unlock()
-	f.eraseProgress()
-	if line != "" && f.owner == nil {
+	l := c.Err.lock
+	l.Lock()
+	defer l.Unlock()
+	l.eraseProgress()
+	if line != "" && l.owner == nil {
 		// Wrapping is turned off meanwhile, since only one row could be erased.
 		c.Err.write([]byte("\x1b[?7lmuster: " + line + "\x1b[?7h\r"))
-		f.progress = c.Err
+		l.progress = c.Err
 	}
 }
 
-func (f *floor) eraseProgress() {
-	if f.progress != nil {
-		f.progress.write([]byte("\x1b[K"))
-		f.progress = nil
+func (l *lineLock) eraseProgress() {
+	if l.progress != nil {
+		l.progress.write([]byte("\x1b[K"))
+		l.progress = nil
 	}
 }
 
 // Sink is one destination.
 type Sink struct {
 	name             string
-	w                io.Writer
+	out              io.Writer
 	terminal, colour bool
-	floor            *floor
+	lock             *lineLock
 	failed           func(name string, err error)
 	broken           bool
 	writing          atomic.Bool
 }
 
-// floor is the right to write. Whoever leaves a line unfinished keeps it, for a while.
-type floor struct {
+// lineLock keeps lines whole. A writer that leaves one unfinished owns the lock until it ends the line, or time runs out.
+type lineLock struct {
 	sync.Mutex
 	owner    *Writer
 	until    time.Time
@@ -109,23 +109,23 @@ type floor struct {
 	progress *Sink // which shows a progress line
 }
 
-// Writer is one writer's place at a sink.
+// Writer writes one source's text to a sink, under its label.
 type Writer struct {
 	sink  *Sink
 	label string
 	cut   bool // its present line has been broken, so nobody waits for the rest
 }
 
-// Terminal reports whether a person is watching.
+// Terminal reports whether the sink is a terminal.
 func (s *Sink) Terminal() bool { return s.terminal }
 
-// Plain returns a voice without a label.
+// Plain returns a writer without a label.
 func (s *Sink) Plain() *Writer { return &Writer{sink: s} }
 
-// Named returns a voice whose lines begin with a name in brackets.
+// Named returns a writer whose lines begin with a name in brackets.
 func (s *Sink) Named(name string) *Writer { return &Writer{sink: s, label: "[" + name + "] "} }
 
-// Labelled returns the voice of a rank.
+// Labelled returns the writer of a rank.
 func (s *Sink) Labelled(rank int) *Writer {
 	if !s.colour {
 		return s.Named(fmt.Sprint(rank))
@@ -135,100 +135,101 @@ func (s *Sink) Labelled(rank int) *Writer {
 }
 
 // Write relays what another console has written: text that is in lines already, or nothing for ReleaseLine.
-func (v *Writer) Write(text []byte) (int, error) {
+func (w *Writer) Write(text []byte) (int, error) {
 	if len(text) > 0 {
-		v.sink.put(v, text, len(text) >= readSize)
+		w.sink.put(w, text, len(text) >= readSize)
 	} else {
-		v.ReleaseLine()
+		w.ReleaseLine()
 	}
 	return len(text), nil
 }
 
-// put writes text, waiting while another voice has the floor. With more, the line is unfinished only because it is
-// very long.
-func (s *Sink) put(v *Writer, text []byte, more bool) {
-	f := s.floor
-	f.Lock()
-	defer f.Unlock()
-	for f.heldAgainst(v) {
-		released, timer := f.released, time.NewTimer(time.Until(f.until))
-		f.Unlock()
+// put writes text, waiting while another writer has a line unfinished. With more, this line is unfinished only because
+// it is very long.
+func (s *Sink) put(w *Writer, text []byte, more bool) {
+	l := s.lock
+	l.Lock()
+	defer l.Unlock()
+	for l.heldAgainst(w) {
+		released, timer := l.released, time.NewTimer(time.Until(l.until))
+		l.Unlock()
 		select {
 		case <-released:
 		case <-timer.C:
 		}
-		f.Lock()
+		l.Lock()
 	}
-	if f.owner != nil && f.owner != v {
-		f.owner.sink.write([]byte("\n"))
-		f.owner.cut = true
-		f.release()
+	if l.owner != nil && l.owner != w {
+		l.owner.sink.write([]byte("\n"))
+		l.owner.cut = true
+		l.release()
 	}
 
-	f.eraseProgress()
-	continues, began := f.owner == v, time.Now()
-	if v.label == "" {
+	l.eraseProgress()
+	continues, began := l.owner == w, time.Now()
+	if w.label == "" {
 		s.write(text)
 	} else {
-		f.buf = s.appendLabelled(f.buf[:0], v.label, text, continues)
-		s.write(f.buf)
+		l.buf = s.appendLabelled(l.buf[:0], w.label, text, continues)
+		s.write(l.buf)
 	}
 
 	open := text[bytes.LastIndexByte(text, '\n')+1:]
 	if len(open) < len(text) {
-		if v.cut = false; continues {
-			f.release()
+		w.cut = false
+		if continues {
+			l.release()
 		}
 	}
 	if len(open) == 0 {
 		return
 	}
-	if f.owner == nil {
-		f.owner, f.released, more = v, make(chan struct{}), true
+	if l.owner == nil {
+		l.owner, l.released, more = w, make(chan struct{}), true
 	}
 	switch {
-	case v.cut, len(open) < readSize && bytes.IndexByte(open, '\r') >= 0: // a progress bar will draw itself again
-		f.until = time.Time{}
+	case w.cut, len(open) < readSize && bytes.IndexByte(open, '\r') >= 0: // a progress bar will draw itself again
+		l.until = time.Time{}
 	case more && s.terminal:
-		f.until = time.Now().Add(terminalHold)
+		l.until = time.Now().Add(terminalHold)
 	case more:
-		f.until = time.Now().Add(fileHold)
+		l.until = time.Now().Add(fileHold)
 	default: // time lost to a slow reader is not the owner's fault
-		f.until = f.until.Add(time.Since(began))
+		l.until = l.until.Add(time.Since(began))
 	}
 }
 
-func (f *floor) heldAgainst(v *Writer) bool {
-	return f.owner != nil && f.owner != v && time.Now().Before(f.until)
+func (l *lineLock) heldAgainst(w *Writer) bool {
+	return l.owner != nil && l.owner != w && time.Now().Before(l.until)
 }
 
-// MustWait reports whether another voice has the floor.
-func (v *Writer) MustWait() bool {
-	if v == nil {
+// MustWait reports whether another writer has a line unfinished.
+func (w *Writer) MustWait() bool {
+	if w == nil {
 		return false
 	}
-	f := v.sink.floor
-	f.Lock()
-	defer f.Unlock()
-	return f.heldAgainst(v)
+	l := w.sink.lock
+	l.Lock()
+	defer l.Unlock()
+	return l.heldAgainst(w)
 }
 
-func (f *floor) release() {
-	close(f.released)
-	f.owner = nil
+func (l *lineLock) release() {
+	close(l.released)
+	l.owner = nil
 }
 
-// ReleaseLine tells that the voice's unfinished line will not go on, so that nobody waits for it. A writer that leads to
-// another console hears of that as an empty write.
-func (v *Writer) ReleaseLine() {
-	f := v.sink.floor
-	f.Lock()
-	defer f.Unlock()
-	if f.owner == v {
-		close(f.released)
-		f.until, f.released = time.Time{}, make(chan struct{})
-		if _, isFile := v.sink.w.(*os.File); !isFile {
-			v.sink.write(nil)
+// ReleaseLine says that the unfinished line will not go on, so that nobody waits for it. A sink that leads to another
+// console passes that on as an empty write.
+func (w *Writer) ReleaseLine() {
+	l := w.sink.lock
+	l.Lock()
+	defer l.Unlock()
+	if l.owner == w {
+		close(l.released)
+		l.until, l.released = time.Time{}, make(chan struct{})
+		if _, isFile := w.sink.out.(*os.File); !isFile {
+			w.sink.write(nil)
 		}
 	}
 }
@@ -257,11 +258,11 @@ func (s *Sink) write(data []byte) {
 	}
 	s.writing.Store(true)
 	defer s.writing.Store(false)
-	n, err := s.w.Write(data)
+	n, err := s.out.Write(data)
 	for errors.Is(err, syscall.EAGAIN) { // a rank that shares our terminal has made it non-blocking
 		time.Sleep(time.Millisecond)
 		data = data[n:]
-		n, err = s.w.Write(data)
+		n, err = s.out.Write(data)
 	}
 	if err != nil {
 		s.broken = true

@@ -9,7 +9,7 @@ import (
 	"time"
 )
 
-func TestWhoHasTheFloor(t *testing.T) {
+func TestUnfinishedLines(t *testing.T) {
 	type write struct {
 		at   time.Duration
 		rank int
@@ -36,12 +36,13 @@ func TestWhoHasTheFloor(t *testing.T) {
 		synctest.Test(t, func(t *testing.T) {
 			var out strings.Builder
 			console := NewConsole(&out, &out, Traits{Same: true}, nil)
-			voices := []*Writer{console.Out.Labelled(0), console.Err.Labelled(1)}
+			ranks := []*Writer{console.Out.Labelled(0), console.Err.Labelled(1)}
 			var writers sync.WaitGroup
 			for _, w := range c.writes {
-				writers.Go(func() { time.Sleep(w.at); voices[w.rank].Write([]byte(w.text)) })
+				writers.Go(func() { time.Sleep(w.at); ranks[w.rank].Write([]byte(w.text)) })
 			}
-			if writers.Wait(); out.String() != c.want {
+			writers.Wait()
+			if out.String() != c.want {
 				t.Errorf("%s: got %q, want %q", name, out.String(), c.want)
 			}
 		})
@@ -59,7 +60,8 @@ func TestAFailedSinkIsReportedOnce(t *testing.T) {
 	for range 2 {
 		console.Out.Plain().Write([]byte("lost\n"))
 	}
-	if console.Say("still here"); len(failed) != 1 || failed[0] != "stdout" || stderr.String() != "muster: still here\n" {
+	console.Say("still here")
+	if len(failed) != 1 || failed[0] != "stdout" || stderr.String() != "muster: still here\n" {
 		t.Errorf("failures %v, stderr %q", failed, stderr.String())
 	}
 }

@@ -15,8 +15,8 @@ const (
 	readSize = 64 << 10
 	// lineWait is how long the start of a line waits for its end. Then it is shown, as a prompt or a progress bar.
 	lineWait = 30 * time.Millisecond
-	// mostInPipe is the most that a pipe can hold. Reading this much has taken all that was there before.
-	mostInPipe = 1 << 20
+	// maxInPipe is the most that a pipe can hold. Reading this much has taken all that was there before.
+	maxInPipe = 1 << 20
 )
 
 // buffers are held only during a read, so a thousand quiet streams cost little.
@@ -24,23 +24,23 @@ var buffers = sync.Pool{New: func() any { return new([readSize]byte) }}
 
 // Stream relays one pipe.
 type Stream struct {
-	pipe  *os.File
-	raw   syscall.RawConn
-	taps  []io.Writer
-	voice atomic.Pointer[Writer]
-	done  chan struct{}
+	pipe   *os.File
+	raw    syscall.RawConn
+	taps   []io.Writer
+	writer atomic.Pointer[Writer]
+	done   chan struct{}
 
 	mu      sync.Mutex
-	pending []byte  // the start of a line, or text that waits for the floor
+	pending []byte  // the start of a line, or text that waits for another writer's line to end
 	open    *Writer // which has shown the start of the present line
 	timer   *time.Timer
 }
 
-// Relay takes over the non-blocking end of a pipe. Its text goes to the voice, if there is one, and to each tap.
-func Relay(pipe *os.File, voice *Writer, taps ...io.Writer) *Stream {
+// Relay takes over the non-blocking end of a pipe. Its text goes to the writer, if there is one, and to each tap.
+func Relay(pipe *os.File, writer *Writer, taps ...io.Writer) *Stream {
 	s := &Stream{pipe: pipe, taps: taps, done: make(chan struct{})}
 	s.raw, _ = pipe.SyscallConn() // fails only for a nil file
-	s.voice.Store(voice)
+	s.writer.Store(writer)
 	go func() {
 		defer close(s.done)
 		s.raw.Read(func(fd uintptr) (eof bool) {
@@ -57,15 +57,15 @@ func Relay(pipe *os.File, voice *Writer, taps ...io.Writer) *Stream {
 	return s
 }
 
-// Redirect sends the text that is read from now on to another voice.
-func (s *Stream) Redirect(voice *Writer) { s.voice.Store(voice) }
+// Redirect sends the text that is read from now on to another writer.
+func (s *Stream) Redirect(writer *Writer) { s.writer.Store(writer) }
 
 // Flush relays all that has been written to the pipe so far, an unfinished line too.
 func (s *Stream) Flush() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.raw.Control(func(fd uintptr) {
-		for n, more := 0, true; more && n <= mostInPipe; n += readSize {
+		for n, more := 0, true; more && n <= maxInPipe; n += readSize {
 			more, _ = s.read(fd)
 		}
 	})
@@ -77,16 +77,16 @@ func (s *Stream) Flush() {
 }
 
 // AwaitEnd reports whether every writer has closed the pipe, and all has been relayed, within the time.
-func (s *Stream) AwaitEnd(patience time.Duration) bool {
+func (s *Stream) AwaitEnd(timeout time.Duration) bool {
 	select {
 	case <-s.done:
 		return true
-	case <-time.After(patience):
+	case <-time.After(timeout):
 		return false
 	}
 }
 
-// Close relays what is in the pipe, and does not wait for a stranger who still holds its other end.
+// Close relays what is in the pipe, and does not wait for a process that still holds its other end.
 func (s *Stream) Close() {
 	s.pipe.SetReadDeadline(time.Unix(1, 0))
 	<-s.done
@@ -106,8 +106,8 @@ func (s *Stream) read(fd uintptr) (more, eof bool) {
 		tap.Write(text)
 	}
 
-	// Reading goes on a while without the floor, so that the taps learn of a traceback when it is printed.
-	if len(s.pending)+len(text) < readSize && s.voice.Load().MustWait() {
+	// Reading goes on while another writer has the line, so that the taps learn of a traceback when it is printed.
+	if len(s.pending)+len(text) < readSize && s.writer.Load().MustWait() {
 		s.pending = append(s.pending, text...)
 		s.showLater()
 		return true, false
@@ -141,7 +141,7 @@ func (s *Stream) showLater() {
 	s.timer = time.AfterFunc(lineWait, func() {
 		s.mu.Lock()
 		defer s.mu.Unlock()
-		if len(s.pending) > 0 && s.voice.Load().MustWait() {
+		if len(s.pending) > 0 && s.writer.Load().MustWait() {
 			s.showLater()
 		} else {
 			s.showPending(false)
@@ -151,7 +151,8 @@ func (s *Stream) showLater() {
 
 func (s *Stream) showPending(more bool) {
 	if n := len(s.pending); n > 0 {
-		if s.open = s.show(s.pending, more); s.pending[n-1] == '\n' {
+		s.open = s.show(s.pending, more)
+		if s.pending[n-1] == '\n' {
 			s.open = nil
 		}
 	}
@@ -159,9 +160,9 @@ func (s *Stream) showPending(more bool) {
 }
 
 func (s *Stream) show(text []byte, more bool) *Writer {
-	voice := s.voice.Load()
-	if voice != nil {
-		voice.sink.put(voice, text, more)
+	writer := s.writer.Load()
+	if writer != nil {
+		writer.sink.put(writer, text, more)
 	}
-	return voice
+	return writer
 }

@@ -146,9 +146,9 @@ func (k *Keeper) Signal(signal syscall.Signal, ids ...int) {
 	k.conn.Send(wire.Frame{Message: signalOrder{ids, signal}})
 }
 
-// SetCleanupList names the files to remove if this program is killed, and holds from the moment that it returns. It must be
-// the keeper's first order, for which there is always room in the socket. The keeper then stays, even after Done,
-// until ClearCleanupList.
+// SetCleanupList names the files to remove if this program is killed, and holds from the moment that it returns. It
+// must be the keeper's first order, for which there is always room in the socket. The keeper then stays, even after
+// Done, until ClearCleanupList.
 func (k *Keeper) SetCleanupList(paths []string) {
 	k.conn.Send(wire.Frame{Message: cleanupOrder{paths}})
 	k.conn.Flush()
@@ -157,7 +157,8 @@ func (k *Keeper) SetCleanupList(paths []string) {
 // ClearCleanupList lets the keeper exit when it is done, and leave the files.
 func (k *Keeper) ClearCleanupList() { k.conn.Send(wire.Frame{Message: cleanupOrder{}}) }
 
-// RemoveLeftovers names, by a glob pattern, files that the processes may leave. They are removed after the last has ended.
+// RemoveLeftovers names, by a glob pattern, files that the processes may leave. They are removed after the last has
+// ended.
 func (k *Keeper) RemoveLeftovers(pattern string) {
 	k.conn.Send(wire.Frame{Message: leftoversOrder{pattern}})
 }

@@ -102,8 +102,8 @@ func reapAsInit() {
 // killChildren kills those of our own children that choose accepts. Only they are safe to kill by pid: until we
 // reap one, its pid cannot become another's. denied tells of one that has changed its user.
 //
-// A child's group goes with it if we made that, or it is in another session, and so can hold no process that is not ours. That
-// catches a process which forks and exits faster than /proc can be read.
+// A child's group goes with it if we made that, or it is in another session, and so can hold no process that is not
+// ours. That catches a process which forks and exits faster than /proc can be read.
 func killChildren(choose func(pid int) bool, ownGroups map[int]bool) (killed []int, denied bool) {
 	session, _ := unix.Getsid(0)
 	for _, pid := range ownChildren() {

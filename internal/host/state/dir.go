@@ -1,7 +1,7 @@
 // Package state keeps what muster leaves on disk while jobs run: the per-user key, a record of each job, the
-// notices by which agents find their leader, and the agents' sockets.
+// announcements by which agents find their leader, and the agents' sockets.
 //
-// The state folder may be shared between machines over NFS, so nothing here takes a lock: a file appears whole
+// The state folder may be shared between hosts over NFS, so nothing here takes a lock: a file appears whole
 // under a name that only its writer uses, and a host removes only what its own dead processes left.
 package state
 
@@ -28,8 +28,8 @@ func Dir() (string, error) {
 	return filepath.Abs(filepath.Join(home, ".local", "state", "muster"))
 }
 
-// draft writes data to a new private file in dir, under a name that readers skip, and returns its path.
-func draft(dir, prefix string, data []byte, durable bool) (string, error) {
+// writeTemp writes data to a new private file in dir, under a name that readers skip, and returns its path.
+func writeTemp(dir, prefix string, data []byte, durable bool) (string, error) {
 	if err := os.MkdirAll(dir, 0o700); err != nil {
 		return "", err
 	}

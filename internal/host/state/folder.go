@@ -13,14 +13,14 @@ import (
 	"time"
 )
 
-// A shelf is a subfolder of the state folder that holds JSON files named SUBJECT.HOST.PID-START.json. No two
-// processes use one name, so removing a dead writer's file can never hit its successor's; and a host can pick
+// A subfolder of the state folder holds JSON files named SUBJECT.HOST.PID-START.json. No two
+// processes use one name, so removing a dead writer's file never removes its successor's; and a host can pick
 // out its own files without opening those of a whole cluster.
-type shelf string
+type subfolder string
 
 const (
-	records shelf = "jobs"
-	notices shelf = "rendezvous"
+	records       subfolder = "jobs"
+	announcements subfolder = "rendezvous"
 )
 
 const maxFileSize = 8 << 20 // above the longest command line
@@ -31,7 +31,7 @@ func tag(text string) string {
 	return hex.EncodeToString(sum[:10])
 }
 
-func (s shelf) put(subject string, content any) (path string, err error) {
+func (s subfolder) put(subject string, content any) (path string, err error) {
 	data, err := json.Marshal(content)
 	if err != nil {
 		return "", err
@@ -42,7 +42,7 @@ func (s shelf) put(subject string, content any) (path string, err error) {
 	}
 	me := self()
 	dir, name := filepath.Join(root, string(s)), fmt.Sprintf("%s.%s.%d-%s", tag(subject), tag(me.Host), me.PID, me.Start)
-	tmp, err := draft(dir, name, data, false)
+	tmp, err := writeTemp(dir, name, data, false)
 	if err != nil {
 		return "", err
 	}
@@ -54,8 +54,8 @@ func (s shelf) put(subject string, content any) (path string, err error) {
 	return path, nil
 }
 
-// create makes the shelf if it can.
-func (s shelf) create() {
+// create makes the subfolder if it can.
+func (s subfolder) create() {
 	if root, err := Dir(); err == nil {
 		os.MkdirAll(filepath.Join(root, string(s)), 0o700)
 	}
@@ -63,7 +63,7 @@ func (s shelf) create() {
 
 // list returns the paths of the files whose names contain part. Opening the folder makes an NFS client ask the
 // server whether it changed, whereas the lookup of a name that was once missing is answered from its cache.
-func (s shelf) list(part string) []string {
+func (s subfolder) list(part string) []string {
 	root, err := Dir()
 	if err != nil {
 		return nil

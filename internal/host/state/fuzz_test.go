@@ -8,8 +8,8 @@ import (
 	"testing"
 )
 
-// FuzzFiles puts any bytes in the place of a job's record, a leader's notice and the key. What is taken from them must
-// be of this version and whole, and the files of a live job beside them must be found and kept.
+// FuzzFiles puts any bytes in the place of a job's record, a leader's announcement and the key. What is taken from them
+// must be of this version and whole, and the files of a live job beside them must be found and kept.
 func FuzzFiles(f *testing.F) {
 	dead := self()
 	dead.PID = 1 << 30
@@ -28,7 +28,8 @@ func FuzzFiles(f *testing.F) {
 
 		found := false
 		for _, r := range Records() {
-			if found = found || r.Job == "live"; r.Version != version {
+			found = found || r.Job == "live"
+			if r.Version != version {
 				t.Errorf("listed %+v", r)
 			}
 		}
@@ -38,7 +39,8 @@ func FuzzFiles(f *testing.F) {
 		if key, err := Key(); err == nil && len(must(hex.DecodeString(string(key)))) != keyBytes {
 			t.Errorf("took the key %q", key)
 		}
-		if Sweep(); !found || len(FindLeader("live")) != 1 || !exists(live[0]) || !exists(live[1]) {
+		Sweep()
+		if !found || len(FindLeader("live")) != 1 || !exists(live[0]) || !exists(live[1]) {
 			t.Errorf("the live job's files were harmed; its record was listed: %t", found)
 		}
 	})

@@ -37,7 +37,7 @@ func Key() ([]byte, error) {
 
 // makeKey links a finished file into place: unlike a rename, a link never replaces the winner of a race.
 func makeKey(path string) error {
-	tmp, err := draft(filepath.Dir(path), "key", append(NewSecret(), '\n'), true)
+	tmp, err := writeTemp(filepath.Dir(path), "key", append(NewSecret(), '\n'), true)
 	if err != nil {
 		return err
 	}

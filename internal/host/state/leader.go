@@ -5,8 +5,8 @@ import (
 	"time"
 )
 
-// A notice tells the agents of one launch where their leader listens.
-type notice struct {
+// An announcement tells the agents of one launch where their leader listens.
+type announcement struct {
 	Version int      `json:"version"`
 	Launch  string   `json:"launch"`
 	Leader  []string `json:"leader"`
@@ -16,24 +16,24 @@ type notice struct {
 // PostLeader leaves the addresses of a launch's leader for FindLeader, in place of any that an earlier launch of
 // that name left. The caller removes path when the job ends.
 func PostLeader(launch string, addrs []string) (path string, err error) {
-	for _, stale := range notices.list(tag(launch)) {
+	for _, stale := range announcements.list(tag(launch)) {
 		os.Remove(stale)
 	}
-	return notices.put(launch, notice{version, launch, addrs, self()})
+	return announcements.put(launch, announcement{version, launch, addrs, self()})
 }
 
 // FindLeader returns the addresses last posted for a launch, or none. They are those of an earlier launch of the
 // same name if that was killed on another host and the new leader has not posted yet.
 func FindLeader(launch string) []string {
-	paths := notices.list(tag(launch))
+	paths := announcements.list(tag(launch))
 	if len(paths) == 0 {
 		// The listing says nothing new while an NFS client remembers that the folder itself was missing.
-		notices.create()
+		announcements.create()
 	}
 	var addrs []string
 	var newest time.Time
 	for _, path := range paths {
-		var n notice
+		var n announcement
 		if wrote, ok := load(path, &n); ok && n.Version == version && wrote.After(newest) && !n.Writer.gone(wrote) {
 			addrs, newest = n.Leader, wrote
 		}

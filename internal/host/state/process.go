@@ -12,7 +12,7 @@ import (
 	"github.com/muster/muster/internal/host/proc"
 )
 
-// A Process identifies the writer of a file, among all machines and despite the reuse of process ids.
+// A Process identifies the writer of a file, among all hosts and despite the reuse of process ids.
 type Process struct {
 	Host      string `json:"host"`
 	Boot      string `json:"boot"`
@@ -45,7 +45,7 @@ func (p Process) gone(wrote time.Time) bool {
 	case p.Host != me.Host || p.PID <= 0:
 		return false
 	case p.Boot != me.Boot:
-		// A file from after our boot is that of another machine with our name.
+		// A file from after our boot is that of another host with our name.
 		return wrote.Before(bootTime())
 	case p.Namespace != me.Namespace:
 		return false

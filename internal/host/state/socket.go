@@ -48,7 +48,7 @@ func socketSuffix() string {
 	return "." + tag(host + " " + dir)[:8] + ".sock"
 }
 
-// LocalSockets returns the sockets of the agents that share this machine and this state folder, dead ones included.
+// LocalSockets returns the sockets of the agents that share this host and this state folder, dead ones included.
 func LocalSockets() []string {
 	suffix := socketSuffix()
 	return slices.DeleteFunc(allSockets(), func(path string) bool { return !strings.HasSuffix(path, suffix) })
@@ -91,7 +91,7 @@ func checkPrivate(dir string) error {
 }
 
 // unbound reports whether no process holds the socket at path. A stream is also refused by a socket that does not
-// listen yet; a datagram is told that such a socket has the wrong type, and its owner never notices the question.
+// listen yet; a datagram is told that such a socket has the wrong type, without its owner noticing.
 // Sandboxes that imitate Linux may refuse every datagram, so the stream must be refused too.
 func unbound(path string) bool {
 	return refuses("unixgram", path) && refuses("unix", path)

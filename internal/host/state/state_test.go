@@ -46,7 +46,8 @@ func TestRacersGetOneKey(t *testing.T) {
 		racers.Go(func() { keys[i] = string(must(Key())) })
 	}
 	racers.Wait()
-	if keys = slices.Compact(keys); len(keys) != 1 || len(keys[0]) != 64 || len(must(os.ReadDir(dir))) != 1 {
+	keys = slices.Compact(keys)
+	if len(keys) != 1 || len(keys[0]) != 64 || len(must(os.ReadDir(dir))) != 1 {
 		t.Errorf("got %q and the files %v", keys, must(os.ReadDir(dir)))
 	}
 	check(os.WriteFile(dir+"/key", nil, 0))
@@ -88,7 +89,8 @@ func TestOnlyOurDeadAreSwept(t *testing.T) {
 				check(os.Chtimes(path, time.Time{}, time.Unix(1, 0)))
 			}
 			listed := len(Records()) == 1
-			if Sweep(); listed != c.listed || exists(path) != c.kept {
+			Sweep()
+			if listed != c.listed || exists(path) != c.kept {
 				t.Errorf("listed %v, kept %v", listed, exists(path))
 			}
 		})
@@ -114,7 +116,8 @@ func TestOnlyDeadSocketsAreSwept(t *testing.T) {
 	for _, path := range LocalSockets() {
 		check(os.Chtimes(path, time.Time{}, time.Unix(1, 0)))
 	}
-	if Sweep(); !slices.Equal(LocalSockets(), []string{bound, live.Addr().String()}) {
+	Sweep()
+	if !slices.Equal(LocalSockets(), []string{bound, live.Addr().String()}) {
 		t.Errorf("left %q", LocalSockets())
 	}
 }

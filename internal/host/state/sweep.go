@@ -9,15 +9,15 @@ import (
 const (
 	// Inside bind, a socket's file exists a moment before the socket answers for it.
 	bindTime = time.Second
-	// A draft, or a file that a crash cut short, does not say whose it is.
+	// A temporary file, or one that a crash cut short, does not say whose it is.
 	writeTime = time.Hour
 )
 
-// Sweep removes the records, notices and sockets that this host's dead processes left. It is safe beside any
+// Sweep removes the records, announcements and sockets that this host's dead processes left. It is safe beside any
 // number of jobs that are starting, running or sweeping, and may be abandoned at any point.
 func Sweep() {
-	ofTheDead := make(map[string]bool)
-	for _, s := range []shelf{records, notices} {
+	deadSockets := make(map[string]bool)
+	for _, s := range []subfolder{records, announcements} {
 		for _, path := range s.list("." + tag(self().Host) + ".") {
 			var file struct {
 				Version int
@@ -28,7 +28,7 @@ func Sweep() {
 			switch {
 			case file.Version > version:
 			case ok && file.Writer.gone(wrote):
-				ofTheDead[file.Socket] = true
+				deadSockets[file.Socket] = true
 				os.Remove(path)
 			case !ok && olderThan(path, writeTime):
 				os.Remove(path)
@@ -36,7 +36,7 @@ func Sweep() {
 		}
 	}
 	for _, path := range allSockets() {
-		if (ofTheDead[path] || olderThan(path, bindTime)) && unbound(path) {
+		if (deadSockets[path] || olderThan(path, bindTime)) && unbound(path) {
 			os.RemoveAll(strings.TrimSuffix(path, ".sock") + ".d") // the agent's scratch folder
 			os.Remove(path)
 		}

@@ -24,7 +24,7 @@ type Placement struct {
 	Leader string
 	// FirstHost is the first that the engine lists, if the launch spans several. Process 0 is there in the usual layouts.
 	FirstHost string
-	// OneHost says that the whole launch is known to be on this machine.
+	// OneHost says that the whole launch is known to be on this host.
 	OneHost bool
 	// MPI says that the engine offers its tasks an MPI world.
 	MPI bool
@@ -32,7 +32,7 @@ type Placement struct {
 	PMIFD int
 	// PerNode is the ranks per host that Kubeflow asks for: a number, auto, cpu or gpu.
 	PerNode string
-	// OneGPUPerTask says that several tasks share this machine and that this one sees a single GPU, so that a
+	// OneGPUPerTask says that several tasks share this host and that this one sees a single GPU, so that a
 	// local rank is no device index.
 	OneGPUPerTask bool
 }

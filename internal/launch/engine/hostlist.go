@@ -16,7 +16,7 @@ const (
 
 var errTooManyHosts = fmt.Errorf("more than %d hosts", maxHosts)
 
-// A Host is a machine to start an agent on.
+// A Host is where to start an agent.
 type Host struct {
 	Name  string // as ssh takes it: perhaps with user@, and an IPv6 address without brackets
 	Slots int    // how many ranks it is to run; 0 if unsaid
@@ -95,7 +95,8 @@ func (s *hostSet) add(pattern string, slots int) error {
 	if err != nil {
 		return err
 	}
-	if s.mentions += len(names); s.mentions > maxHosts {
+	s.mentions += len(names)
+	if s.mentions > maxHosts {
 		return errTooManyHosts
 	}
 	if s.index == nil {
@@ -149,7 +150,8 @@ func expand(pattern string) ([]string, error) {
 	for rest := pattern; rest != ""; {
 		text, after, opened := strings.Cut(rest, "[")
 		numbers := []string{""}
-		if rest = after; opened {
+		rest = after
+		if opened {
 			ranges, after, closed := strings.Cut(rest, "]")
 			if !closed {
 				return nil, errors.New("a '[' is not closed")

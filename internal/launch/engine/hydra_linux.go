@@ -10,7 +10,7 @@ import (
 )
 
 // hydraLaunch names a launch of MPICH's mpiexec without speaking on its PMI connection, or returns "". No variable
-// does, but the proxy at the other end has mpiexec's address among its arguments, the same on every machine.
+// does, but the proxy at the other end has mpiexec's address among its arguments, the same on every host.
 func hydraLaunch(pmiFD int) string {
 	proxy, err := unix.GetsockoptUcred(pmiFD, unix.SOL_SOCKET, unix.SO_PEERCRED)
 	if err != nil {

@@ -73,7 +73,8 @@ func flux(v *variables) Placement {
 	}
 	p := v.place("flux", "FLUX_TASK_RANK", "FLUX_JOB_SIZE")
 	// An id is unique only within one instance of Flux; the path also names the enclosing ones.
-	if p.Job = v.job("flux", "FLUX_JOB_ID_PATH"); p.Job == "" {
+	p.Job = v.job("flux", "FLUX_JOB_ID_PATH")
+	if p.Job == "" {
 		p.Job = v.job("flux", "FLUX_JOB_ID")
 	}
 	p.PMIFD = v.pmiFD()
@@ -82,7 +83,7 @@ func flux(v *variables) Placement {
 	return p
 }
 
-// pals is the mpiexec of HPE Cray machines. There srun sets its variables too, for the sake of Cray's MPI.
+// pals is the mpiexec of HPE Cray systems. There srun sets its variables too, for the sake of Cray's MPI.
 func pals(v *variables) Placement {
 	if v.has("SLURM_STEP_NUM_TASKS") && v.get("SLURM_PROCID") == v.get("PALS_RANKID") {
 		return Placement{}

@@ -7,8 +7,8 @@ import (
 
 // In these lists of variables a final * stands for any text.
 var (
-	// mpiFamilies is TensorRT-LLM's list, which callers of SplitMPI expect to the letter.
-	mpiFamilies = []string{
+	// mpiVariables is TensorRT-LLM's list, which callers of SplitMPI expect to the letter.
+	mpiVariables = []string{
 		"OMPI_*", "PMIX_*", "PMI_*", "SLURM_*", "MPI_*", "UCX_*", "I_MPI_*", "HYDRA_*", "KMP_*", "MPICH_*", "MV2_*", "CRAY_*",
 	}
 
@@ -36,19 +36,19 @@ var (
 		"SLURM_PMI*", "SLURM_PTY_*", "SLURM_CPU_BIND*", "SLURM_MEM_BIND*", "SLURM_DISTRIBUTION",
 	}
 
-	// settings are those within the families above that users set, or that their scripts need.
+	// settings are those within the patterns above that users set, or that their scripts need.
 	settings = []string{
 		"PMIX_MCA_*", "PMIX_INSTALL_PREFIX", "PMIX_PREFIX", "PRTE_MCA_*", "PRTE_PREFIX", "PRTE_ALLOW_RUN_AS_ROOT*",
 		"OMPI_MCA_orte_base_help_aggregate", "OMPI_MCA_orte_tmpdir_base", "FLUX_JOB_TMPDIR",
 	}
 )
 
-// SplitMPI parts env into the variables of MPI libraries and their launchers, with any extraKeys, and the rest.
+// SplitMPI splits env into the variables of MPI libraries and their launchers, with any extraKeys, and the rest.
 func SplitMPI(env []string, extraKeys ...string) (clean, mpi []string) {
 	// Never nil, which os/exec takes for the whole environment of this process.
 	clean, mpi = []string{}, []string{}
 	for _, entry := range env {
-		if key, _, _ := strings.Cut(entry, "="); matches(mpiFamilies, key) || slices.Contains(extraKeys, key) {
+		if key, _, _ := strings.Cut(entry, "="); matches(mpiVariables, key) || slices.Contains(extraKeys, key) {
 			mpi = append(mpi, entry)
 		} else {
 			clean = append(clean, entry)

@@ -23,7 +23,8 @@ func slurm(v *variables) Placement {
 	if v.has("SLURM_STEP_ID") {
 		p.Job = v.job("slurm", "SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_CLUSTER_NAME", "SLURM_RESTART_COUNT")
 	}
-	if p.OneHost = len(hosts) == 1; len(hosts) > 1 {
+	p.OneHost = len(hosts) == 1
+	if len(hosts) > 1 {
 		p.FirstHost = hosts[0].Name
 	}
 	p.PMIFD = v.pmiFD()
@@ -48,7 +49,8 @@ func tasksOn(node int, counts string) string {
 	for run := range strings.SplitSeq(counts, ",") {
 		count, times, _ := strings.Cut(strings.TrimSuffix(run, ")"), "(x")
 		nodes, _ := strconv.Atoi(times)
-		if node -= max(nodes, 1); node < 0 {
+		node -= max(nodes, 1)
+		if node < 0 {
 			return count
 		}
 	}
@@ -62,18 +64,18 @@ func interactive(v *variables) bool {
 	if step, _ := strconv.ParseUint(v.get("SLURM_STEP_ID"), 10, 32); step > lastOrdinaryStep {
 		return true
 	}
-	return v.has("SLURM_PTY_PORT") && typedAt(v.number("SLURM_TASK_PID", 1, os.Getpid()))
+	return v.has("SLURM_PTY_PORT") && runsInShell(v.number("SLURM_TASK_PID", 1, os.Getpid()))
 }
 
-// typedAt reports whether a task is a shell at a terminal, and this process one of its commands. No variable tells:
+// runsInShell reports whether a task is a shell at a terminal, and this process one of its commands. No variable tells:
 // those of --pty reach every task, and the steps that are started from the shell too. But only the task with the
 // terminal leads a session, and only a shell with job control takes its commands out of its process group.
-func typedAt(task int) bool {
+func runsInShell(task int) bool {
 	if session, err := unix.Getsid(task); err == nil && session != task {
 		return false
 	}
 	group := unix.Getpgrp()
-	if session, _ := unix.Getsid(0); session == os.Getpid() && session != task { // a library's agent stands for its owner
+	if session, _ := unix.Getsid(0); session == os.Getpid() && session != task { // a library's agent is in its owner's place
 		group, _ = unix.Getpgid(os.Getppid())
 	}
 	return group != task

@@ -23,7 +23,7 @@ const (
 	lastPause  = 500 * time.Millisecond
 )
 
-// folder is the way through the state folder, which the machines must share. It carries only addresses.
+// folder meets through the state folder, which the hosts must share. It carries only addresses.
 type folder struct {
 	dir, launch string
 	secret      []byte

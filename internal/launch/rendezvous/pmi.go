@@ -15,7 +15,7 @@ import (
 	"github.com/muster/muster/internal/store/pmi"
 )
 
-// The leader's keys. An address has a key of its own because a value holds less than a large machine's list.
+// The leader's keys. An address has a key of its own because a value holds less than a large host's list.
 const (
 	countKey   = "muster-addresses"
 	addressKey = "muster-address-"
@@ -26,7 +26,7 @@ const (
 
 const finalizeTime = time.Second
 
-// pmiServer is the way through the engine's PMI-1 server: the leader puts, all pass one barrier, the others get.
+// pmiServer meets through the engine's PMI-1 server: the leader puts, all pass one barrier, the others get.
 type pmiServer struct {
 	engine string
 	secret []byte

@@ -1,6 +1,6 @@
 // Package rendezvous tells the agents of one launch where their leader listens and which secret they share, when no
 // flag does: through the engine's PMI-1 server if that is free to use, else through the state folder. Where the
-// user gave a secret and the engine names the leader's machine, ports that follow from the launch's name stand in
+// user gave a secret and the engine names the leader's host, ports that follow from the launch's name stand in
 // for a shared folder.
 package rendezvous
 
@@ -19,17 +19,17 @@ type Contact struct {
 	Secret []byte
 }
 
-// A way carries a Contact from the leader to the other agents.
-type way interface {
+// A method carries a Contact from the leader to the other agents.
+type method interface {
 	announce(ctx context.Context, addrs []string) (Contact, error)
 	find(ctx context.Context) (Contact, error)
 	fmt.Stringer
 }
 
-// A Point is one agent's end of a rendezvous. Only String may be called while another method runs.
-type Point struct{ way way }
+// A Point is one agent's end of a rendezvous. Only String may be called during another call.
+type Point struct{ via method }
 
-// Open chooses a way, without waiting for any other agent. The secret is the user's, or nil.
+// Open chooses a method, without waiting for any other agent. The secret is the user's, or nil.
 //
 // A PMI connection that cannot be shared is left to the ranks while p.MPI is set. A caller that keeps the engine's MPI
 // world from them may clear p.MPI, on all agents alike, and then needs no shared folder.
@@ -37,20 +37,20 @@ func Open(p engine.Placement, secret []byte, ports job.PortRange) (*Point, error
 	if len(secret) == 0 {
 		secret = nil
 	}
-	var w way
+	var via method
 	var err error
 	switch {
 	case p.PMIFD >= 0 && (p.SharesPMI() || !p.MPI):
-		w, err = openPMI(p, secret)
+		via, err = openPMI(p, secret)
 	case p.Job != "":
-		w, err = openFolder(p, secret, ports)
+		via, err = openFolder(p, secret, ports)
 	default:
 		err = errors.New("nothing tells the agents where their leader is: " + byHand(secret))
 	}
 	if err != nil {
 		return nil, err
 	}
-	return &Point{w}, nil
+	return &Point{via}, nil
 }
 
 // byHand names the settings that replace a rendezvous.
@@ -66,19 +66,19 @@ func (p *Point) Announce(ctx context.Context, addrs []string) (Contact, error) {
 	if len(addrs) == 0 {
 		return Contact{}, errors.New("the leader has no address to announce")
 	}
-	return p.way.announce(ctx, addrs)
+	return p.via.announce(ctx, addrs)
 }
 
 // Find waits for the leader's announcement. What it returns may be left from an earlier launch of the same name,
 // so call it again whenever dialling fails.
-func (p *Point) Find(ctx context.Context) (Contact, error) { return p.way.find(ctx) }
+func (p *Point) Find(ctx context.Context) (Contact, error) { return p.via.find(ctx) }
 
 // String completes "waiting for".
-func (p *Point) String() string { return p.way.String() }
+func (p *Point) String() string { return p.via.String() }
 
 // Ports returns those at which the others will look for the leader, which should take one of them if it can.
 func (p *Point) Ports() []int {
-	if f, ok := p.way.(*folder); ok {
+	if f, ok := p.via.(*folder); ok {
 		return f.ports
 	}
 	return nil
@@ -86,17 +86,17 @@ func (p *Point) Ports() []int {
 
 // Files returns what Announce wrote, for the caller to remove when the job ends.
 func (p *Point) Files() []string {
-	if f, ok := p.way.(*folder); ok && f.posted != "" {
+	if f, ok := p.via.(*folder); ok && f.posted != "" {
 		return []string{f.posted}
 	}
 	return nil
 }
 
-// Close takes leave of the engine's PMI server, which otherwise treats this agent's exit as a
+// Close finalizes with the engine's PMI server, which otherwise treats this agent's exit as a
 // crash and kills the others. Call it after the ranks have ended, as they may share that connection. It takes a
 // second at most.
 func (p *Point) Close() {
-	if s, ok := p.way.(*pmiServer); ok {
+	if s, ok := p.via.(*pmiServer); ok {
 		s.finalize()
 	}
 }

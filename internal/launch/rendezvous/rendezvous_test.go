@@ -76,7 +76,8 @@ func TestSecretAloneSufficesWhereTheFirstHostIsKnown(t *testing.T) {
 		t.Errorf("the leader would listen on one of %v", ports)
 	}
 	tried := []string{must(agent.Find(ctx)).Addrs[0], must(agent.Find(ctx)).Addrs[0]}
-	if slices.Sort(tried); !slices.Equal(tried, []string{"127.0.0.1:7000", "127.0.0.1:7001"}) {
+	slices.Sort(tried)
+	if !slices.Equal(tried, []string{"127.0.0.1:7000", "127.0.0.1:7001"}) {
 		t.Errorf("the agent tried %v first", tried)
 	}
 }

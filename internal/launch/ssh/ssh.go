@@ -17,8 +17,8 @@ import (
 	"github.com/muster/muster/internal/wire/proto"
 )
 
-// DefaultCommand may use the user's shared connection, but starts none: that would end with the job, and with it any login
-// that had come to use it. It forwards no X11, for which every host would lock the same file in a shared home.
+// DefaultCommand may use the user's shared connection, but starts none: that would end with the job, and with it any
+// login that had come to use it. It forwards no X11, for which every host would lock the same file in a shared home.
 const DefaultCommand = "ssh -T -x -o BatchMode=yes -o ControlMaster=no"
 
 // Run runs a job on hosts, and returns its exit status. ssh is the shell command to reach one; empty for DefaultCommand.

@@ -22,9 +22,9 @@ import (
 
 const (
 	requestTime = 10 * time.Second
-	// mostConnections keeps strangers from using up the descriptors that the ranks need. The oldest gives way at
+	// maxConnections keeps idle clients from using up the descriptors that the ranks need. The oldest is closed at
 	// once, or stalled ones would fail the probes, and Kubernetes would end the job.
-	mostConnections = 64
+	maxConnections = 64
 )
 
 // Server answers from the start, so that an agent which waits for its leader does not look dead.
@@ -42,7 +42,7 @@ func Listen(addr string, allRanks bool) (*Server, error) {
 	if err != nil {
 		return nil, fmt.Errorf("--http: %w", err)
 	}
-	s, routes := &Server{allRanks: allRanks, connections: acl.NewLimiter(mostConnections, 0)}, http.NewServeMux()
+	s, routes := &Server{allRanks: allRanks, connections: acl.NewLimiter(maxConnections, 0)}, http.NewServeMux()
 	routes.Handle("GET /healthz", s.probe(func(st status.Status) bool { return st.Healthy }))
 	routes.Handle("GET /readyz", s.probe(func(st status.Status) bool { return st.Ready }))
 	routes.HandleFunc("GET /metrics", s.metrics)
@@ -69,7 +69,7 @@ func (s *Server) Attach(socket string) { s.socket.Store(&socket) }
 // Close stops it.
 func (s *Server) Close() { s.http.Close() }
 
-// inspect lets requests that come together share one look.
+// inspect lets requests that come together share one inspection.
 func (s *Server) inspect(depth proto.Depth) (status.Status, error) {
 	socket := s.socket.Load()
 	if socket == nil {

@@ -17,16 +17,16 @@ import (
 // user, and any other peer only if allowed says so. allowed gets addresses without IPv4 mapping or zone; nil allows none.
 //
 // Other connections are closed unread. That includes a local peer that has closed before it is accepted, because the
-// kernel no longer knows whose it was. So are those that CheckDescriptors objects to, which crowded hears of. Accept waits out
-// a shortage of descriptors or memory.
-func Listener(l net.Listener, allowed func(netip.Addr) bool, crowded func(error)) net.Listener {
-	return &listener{Listener: l, allowed: allowed, crowded: crowded, uid: uint32(os.Geteuid()), closed: make(chan struct{})}
+// kernel no longer knows whose it was. So are those that fail CheckDescriptors, which is reported to refused. Accept
+// waits out a shortage of descriptors or memory.
+func Listener(l net.Listener, allowed func(netip.Addr) bool, refused func(error)) net.Listener {
+	return &listener{Listener: l, allowed: allowed, refused: refused, uid: uint32(os.Geteuid()), closed: make(chan struct{})}
 }
 
 type listener struct {
 	net.Listener
 	allowed   func(netip.Addr) bool
-	crowded   func(error)
+	refused   func(error)
 	uid       uint32
 	sockets   socketTable
 	closed    chan struct{}
@@ -35,17 +35,17 @@ type listener struct {
 
 func (l *listener) Accept() (net.Conn, error) {
 	for {
-		conn, err := persist(l.closed, l.Listener.Accept)
+		conn, err := retry(l.closed, l.Listener.Accept)
 		if err != nil {
 			return nil, err
 		}
-		admitted, err := persist(l.closed, func() (bool, error) { return l.admits(conn) })
+		admitted, err := retry(l.closed, func() (bool, error) { return l.admits(conn) })
 		if admitted {
 			full := CheckDescriptors(conn)
 			if full == nil {
 				return conn, nil
 			}
-			l.crowded(full)
+			l.refused(full)
 		}
 		_ = conn.Close()
 		if err != nil {
@@ -112,8 +112,8 @@ func isLocal(peer *net.TCPAddr) (bool, error) {
 	}), nil
 }
 
-// persist repeats a step, ever more slowly, for as long as it fails for a reason that may pass.
-func persist[T any](closed <-chan struct{}, step func() (T, error)) (T, error) {
+// retry repeats a step, ever more slowly, for as long as it fails for a reason that may pass.
+func retry[T any](closed <-chan struct{}, step func() (T, error)) (T, error) {
 	for pause := time.Millisecond; ; pause = min(2*pause, time.Second/4) {
 		result, err := step()
 		if !isTransient(err) {

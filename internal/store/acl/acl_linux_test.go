@@ -135,7 +135,7 @@ func TestNetlinkFindsTheSocketAndNotAListener(t *testing.T) {
 	}
 }
 
-func TestOtherMachinesNeedToBeAllowed(t *testing.T) {
+func TestOtherHostsNeedToBeAllowed(t *testing.T) {
 	if _, err := exec.LookPath("ip"); err != nil {
 		t.Skip("ip, of iproute2, is missing")
 	}

@@ -27,8 +27,8 @@ func CheckDescriptors(conn net.Conn) error {
 	if err != nil {
 		return err
 	}
-	// The kernel hands out the lowest free number, so all those below it are in use. The connection's own would not
-	// tell: where a server moves each to another descriptor, they all come in by the same gap.
+	// The kernel hands out the lowest free number, so all those below it are in use. The connection's own number
+	// would not do: if a server moves each connection to another descriptor, all arrive on the same low one.
 	limit := descriptors()
 	inUse := limit
 	_ = raw.Control(func(fd uintptr) {

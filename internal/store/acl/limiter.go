@@ -7,48 +7,48 @@ import (
 	"time"
 )
 
-// The seats and the patience of a lobby for handshakes.
+// The slots and the grace of a Limiter for handshakes.
 const (
 	MaxHandshakes  = 1024
 	HandshakeGrace = 5 * time.Second
 )
 
-// A Limiter bounds the connections that have yet to prove themselves. When it is full, the oldest gives way to a
-// newcomer, so those that stall can neither use up the descriptors nor keep others out.
+// A Limiter bounds the connections that have yet to authenticate. When it is full, the oldest is closed to admit a
+// new one, so those that stall can neither use up the descriptors nor keep others out.
 type Limiter struct {
-	seats    int
-	patience time.Duration
-	vacancy  chan struct{}
+	slots int
+	grace time.Duration
+	freed chan struct{}
 
-	mu     sync.Mutex
-	queue  list.List // of guest, oldest first
-	guests map[io.Closer]*list.Element
+	mu      sync.Mutex
+	queue   list.List // of entry, oldest first
+	entries map[io.Closer]*list.Element
 }
 
-type guest struct {
-	conn io.Closer
-	came time.Time
+type entry struct {
+	conn  io.Closer
+	since time.Time
 }
 
-// NewLimiter returns a lobby with this many seats, or with a quarter of the process's descriptors if that is fewer. A
-// connection keeps its seat for at least patience: in a crowd, each would otherwise be dropped before it was through.
-func NewLimiter(seats int, patience time.Duration) *Limiter {
+// NewLimiter returns a limiter with this many slots, or with a quarter of the process's descriptors if that is fewer. A
+// connection keeps its slot for at least grace: under load, each would otherwise be dropped before it had finished.
+func NewLimiter(slots int, grace time.Duration) *Limiter {
 	return &Limiter{
-		seats: min(seats, descriptors()/4), patience: patience,
-		vacancy: make(chan struct{}, 1), guests: map[io.Closer]*list.Element{},
+		slots: min(slots, descriptors()/4), grace: grace,
+		freed: make(chan struct{}, 1), entries: map[io.Closer]*list.Element{},
 	}
 }
 
-// Admit waits until conn has a seat, which it may have to close another connection for. It is for one goroutine.
+// Admit waits until conn has a slot, which it may have to close another connection for. It is for one goroutine.
 func (l *Limiter) Admit(conn io.Closer) {
 	for {
-		oldest, seated := l.seat(conn)
-		if seated {
+		oldest, admitted := l.tryAdmit(conn)
+		if admitted {
 			return
 		}
 		select {
-		case <-l.vacancy:
-		case <-time.After(time.Until(oldest.came.Add(l.patience))):
+		case <-l.freed:
+		case <-time.After(time.Until(oldest.since.Add(l.grace))):
 			if l.Release(oldest.conn) {
 				oldest.conn.Close()
 			}
@@ -56,28 +56,28 @@ func (l *Limiter) Admit(conn io.Closer) {
 	}
 }
 
-func (l *Limiter) seat(conn io.Closer) (oldest guest, seated bool) {
+func (l *Limiter) tryAdmit(conn io.Closer) (oldest entry, admitted bool) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if len(l.guests) == l.seats {
-		return l.queue.Front().Value.(guest), false
+	if len(l.entries) == l.slots {
+		return l.queue.Front().Value.(entry), false
 	}
-	l.guests[conn] = l.queue.PushBack(guest{conn, time.Now()})
-	return guest{}, true
+	l.entries[conn] = l.queue.PushBack(entry{conn, time.Now()})
+	return entry{}, true
 }
 
-// Release frees conn's seat. It reports false if conn has had to give way.
+// Release frees conn's slot. It reports false if conn was closed to make room.
 func (l *Limiter) Release(conn io.Closer) bool {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	place, seated := l.guests[conn]
-	if seated {
-		l.queue.Remove(place)
-		delete(l.guests, conn)
+	element, admitted := l.entries[conn]
+	if admitted {
+		l.queue.Remove(element)
+		delete(l.entries, conn)
 		select {
-		case l.vacancy <- struct{}{}:
+		case l.freed <- struct{}{}:
 		default:
 		}
 	}
-	return seated
+	return admitted
 }

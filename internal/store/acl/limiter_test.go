@@ -6,36 +6,38 @@ import (
 	"time"
 )
 
-type visitor struct{ closed bool }
+type connection struct{ closed bool }
 
-func (v *visitor) Close() error { v.closed = true; return nil }
+func (v *connection) Close() error { v.closed = true; return nil }
 
-func TestAGuestGivesWayOnlyToACrowdAndWhenItHasHadItsTime(t *testing.T) {
+func TestTheOldestIsClosedOnlyWhenAllSlotsAreTakenAndItsGraceIsOver(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		const patience = 5 * time.Second
-		lobby, began := NewLimiter(2, patience), time.Now()
-		stalled, slow, second, third := new(visitor), new(visitor), new(visitor), new(visitor)
-		lobby.Admit(stalled)
+		const grace = 5 * time.Second
+		limiter, began := NewLimiter(2, grace), time.Now()
+		stalled, slow, second, third := new(connection), new(connection), new(connection), new(connection)
+		limiter.Admit(stalled)
 		for range 10 {
-			quick := new(visitor)
-			lobby.Admit(quick)
-			lobby.Release(quick)
+			quick := new(connection)
+			limiter.Admit(quick)
+			limiter.Release(quick)
 		}
 		if stalled.closed || time.Since(began) > 0 {
-			t.Errorf("with a seat free, the others took %s, and closed is %t", time.Since(began), stalled.closed)
+			t.Errorf("with a slot free, the others took %s, and closed is %t", time.Since(began), stalled.closed)
 		}
 
-		lobby.Admit(slow)
-		time.AfterFunc(time.Second, func() { lobby.Release(slow) })
-		if lobby.Admit(second); stalled.closed || slow.closed || time.Since(began) != time.Second {
-			t.Errorf("a seat that came free was taken after %s; closed are %t, %t", time.Since(began), stalled.closed, slow.closed)
+		limiter.Admit(slow)
+		time.AfterFunc(time.Second, func() { limiter.Release(slow) })
+		limiter.Admit(second)
+		if stalled.closed || slow.closed || time.Since(began) != time.Second {
+			t.Errorf("a slot that came free was taken after %s; closed are %t, %t", time.Since(began), stalled.closed, slow.closed)
 		}
 
-		if lobby.Admit(third); !stalled.closed || second.closed || time.Since(began) != patience {
-			t.Errorf("after %s in a full lobby, closed are %t, %t", time.Since(began), stalled.closed, second.closed)
+		limiter.Admit(third)
+		if !stalled.closed || second.closed || time.Since(began) != grace {
+			t.Errorf("after %s in a full limiter, closed are %t, %t", time.Since(began), stalled.closed, second.closed)
 		}
-		if lobby.Release(stalled) || !lobby.Release(second) {
-			t.Error("Release does not tell who gave way")
+		if limiter.Release(stalled) || !limiter.Release(second) {
+			t.Error("Release does not tell who was closed")
 		}
 	})
 }

@@ -204,7 +204,7 @@ func (c *client) startWait(in *store.Store, keys []string) {
 	c.cancelWait = in.Watch(keys, func() {
 		c.blocked = nil
 		c.waiting.release()
-		c.conn.interject(replyReady)
+		c.conn.sendByte(replyReady)
 	})
 }
 

@@ -27,7 +27,7 @@ type conn struct {
 	readable   bool
 	writing    bool // the poller watches for room to write
 	midRequest bool
-	patrols    int // that have passed since the socket was last ready
+	idleChecks int // that have passed since the socket was last ready
 }
 
 // A descriptor is a socket that never blocks. Its calls are raw, or the runtime would take a slow one for a blocked
@@ -66,16 +66,17 @@ func (c *conn) close() {
 
 func (c *conn) watch(writing bool) {
 	if c.writing != writing {
-		c.writing, c.patrols = writing, 0
+		c.writing, c.idleChecks = writing, 0
 		c.poller.watch(c.fd, writing)
 	}
 }
 
 func (c *conn) await(writing bool) error {
-	if c.watch(writing); !c.yield(struct{}{}) {
+	c.watch(writing)
+	if !c.yield(struct{}{}) {
 		return net.ErrClosed
 	}
-	c.readable, c.patrols = !c.writing, 0
+	c.readable, c.idleChecks = !c.writing, 0
 	return nil
 }
 
@@ -115,7 +116,8 @@ func (c *conn) flush() error {
 func (c *conn) send(p []byte) error {
 	for len(p) > 0 {
 		n, err := c.socket.Write(p)
-		if p = p[n:]; len(p) > 0 && (err == nil || err == unix.EAGAIN || err == unix.EINTR) {
+		p = p[n:]
+		if len(p) > 0 && (err == nil || err == unix.EAGAIN || err == unix.EINTR) {
 			err = c.await(true)
 		}
 		if err != nil {
@@ -125,8 +127,8 @@ func (c *conn) send(p []byte) error {
 	return nil
 }
 
-// interject sends a byte for a client that has yielded with nothing to send. It never yields itself.
-func (c *conn) interject(b byte) {
+// sendByte sends a byte for a client that has yielded with nothing to send. It never yields itself.
+func (c *conn) sendByte(b byte) {
 	if n, _ := c.socket.Write([]byte{b}); n != 1 {
 		c.out = append(c.out, b)
 		c.watch(true)

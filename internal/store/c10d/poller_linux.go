@@ -10,17 +10,17 @@ import (
 // A poller says which sockets are ready, for as long as they are. Go's own says only when they become so, which
 // costs a read that finds nothing for each request.
 type poller struct {
-	fd, bell int
-	events   []unix.EpollEvent
+	fd, wakeFD int
+	events     []unix.EpollEvent
 }
 
 func newPoller() (_ *poller, err error) {
-	p := &poller{bell: -1, events: make([]unix.EpollEvent, 256)}
+	p := &poller{wakeFD: -1, events: make([]unix.EpollEvent, 256)}
 	if p.fd, err = unix.EpollCreate1(unix.EPOLL_CLOEXEC); err != nil {
 		return nil, err
 	}
-	if p.bell, err = unix.Eventfd(0, unix.EFD_CLOEXEC); err == nil {
-		err = p.add(p.bell)
+	if p.wakeFD, err = unix.Eventfd(0, unix.EFD_CLOEXEC); err == nil {
+		err = p.add(p.wakeFD)
 	}
 	if err != nil {
 		p.close()
@@ -50,7 +50,7 @@ func (p *poller) remove(fd int) { _ = unix.EpollCtl(p.fd, unix.EPOLL_CTL_DEL, fd
 func (p *poller) wait(fds []int, timeout time.Duration) ([]int, error) {
 	n, _ := unix.EpollWait(p.fd, p.events, int(max(timeout, 0).Milliseconds())+1) // only a signal makes it fail
 	for _, event := range p.events[:max(n, 0)] {
-		if int(event.Fd) == p.bell {
+		if int(event.Fd) == p.wakeFD {
 			return nil, net.ErrClosed
 		}
 		fds = append(fds, int(event.Fd))
@@ -58,9 +58,9 @@ func (p *poller) wait(fds []int, timeout time.Duration) ([]int, error) {
 	return fds, nil
 }
 
-func (p *poller) interrupt() { _, _ = unix.Write(p.bell, []byte{1, 0, 0, 0, 0, 0, 0, 0}) }
+func (p *poller) interrupt() { _, _ = unix.Write(p.wakeFD, []byte{1, 0, 0, 0, 0, 0, 0, 0}) }
 
 func (p *poller) close() {
 	_ = unix.Close(p.fd)
-	_ = unix.Close(p.bell)
+	_ = unix.Close(p.wakeFD)
 }

@@ -170,8 +170,8 @@ func (d *decoder) take(n int) []byte {
 	return data
 }
 
-// field is take for a key or a value. It allocates a long one in step with what has arrived, as n is only the
-// client's word.
+// field is take for a key or a value. It allocates a long one in step with what has arrived, as the client may
+// never send n bytes.
 func (d *decoder) field(n int) []byte {
 	if n <= bufferSize {
 		d.fail(d.held.grow(store.WaitOverhead + n))

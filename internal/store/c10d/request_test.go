@@ -35,7 +35,8 @@ func replay(t *testing.T, requests io.Reader) (uint64, int) {
 	s := &Server{rounds: rounds{current: newRound()}, budget: budget{limit: 16 << 10}}
 	c := newClient(s, &conn{socket: socket, yield: alwaysReady})
 	_ = c.serve()
-	if c.endWait(); s.budget.used != c.arriving.bytes || s.budget.used > s.budget.limit {
+	c.endWait()
+	if s.budget.used != c.arriving.bytes || s.budget.used > s.budget.limit {
 		t.Errorf("the budget is %+v, and the unfinished request has %d bytes", s.budget, c.arriving.bytes)
 	}
 	return c.server.Requests(), replies.Len() + len(c.conn.out)

@@ -22,8 +22,8 @@ import (
 // stallLimit is how long a client may pause in the middle of a request, or of taking a reply.
 const stallLimit = time.Minute
 
-// patrols is how often, within that limit, the server looks for such clients.
-const patrols = 4
+// stallChecks is how often, within that limit, the server looks for such clients.
+const stallChecks = 4
 
 // Options configure a Server.
 type Options struct {
@@ -158,7 +158,7 @@ func (s *Server) add(socket net.Conn) error {
 	c.resume, c.stop = iter.Pull(func(yield func(struct{}) bool) {
 		conn.yield, conn.readable = yield, true
 		if err := c.serve(); !isHangUp(err) {
-			s.complain(c, err)
+			s.reportDrop(c, err)
 		}
 	})
 	s.clients[conn.fd] = c
@@ -170,8 +170,8 @@ func (s *Server) loop() {
 	var ready []int
 	var err error
 	for {
-		for patrol := time.Now().Add(s.stallLimit / patrols); time.Now().Before(patrol); s.resume(ready) {
-			if ready, err = s.poller.wait(ready[:0], time.Until(patrol)); err != nil {
+		for nextCheck := time.Now().Add(s.stallLimit / stallChecks); time.Now().Before(nextCheck); s.resume(ready) {
+			if ready, err = s.poller.wait(ready[:0], time.Until(nextCheck)); err != nil {
 				return
 			}
 		}
@@ -191,23 +191,24 @@ func (s *Server) resume(ready []int) {
 	}
 }
 
-// dropStalled counts patrols rather than reading the clock, so time that we spend suspended is not held against anyone.
+// dropStalled counts checks rather than reading the clock, so time that we spend suspended is not held against anyone.
 func (s *Server) dropStalled() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for _, c := range s.clients {
-		if c.conn.patrols++; c.conn.patrols > patrols && (c.conn.writing || c.conn.midRequest) {
+		c.conn.idleChecks++
+		if c.conn.idleChecks > stallChecks && (c.conn.writing || c.conn.midRequest) {
 			what := "request"
 			if c.conn.writing {
 				what = "reply"
 			}
-			s.complain(c, fmt.Errorf("it stalled for %v in the middle of a %s", s.stallLimit, what))
+			s.reportDrop(c, fmt.Errorf("it stalled for %v in the middle of a %s", s.stallLimit, what))
 			s.drop(c)
 		}
 	}
 }
 
-func (s *Server) complain(c *client, err error) {
+func (s *Server) reportDrop(c *client, err error) {
 	s.report(fmt.Errorf("torch's store dropped the client at %v: %w", c.conn.peer, err))
 }
 

@@ -80,7 +80,8 @@ func start(t *testing.T, rounds int, stallLimit time.Duration) fixture {
 	f := fixture{t: t, reports: make(chan error, 10)}
 	f.Server = serve(l, Options{Rounds: rounds, Report: func(err error) { f.reports <- err }}, stallLimit)
 	t.Cleanup(func() {
-		if f.Close(); len(f.reports) > 0 {
+		f.Close()
+		if len(f.reports) > 0 {
 			t.Errorf("unexpected report: %v", <-f.reports)
 		}
 	})
@@ -181,7 +182,8 @@ func TestNothingFollowsACancellation(t *testing.T) {
 		writer.say(opSet, key, "")
 		waiter.say(opCancelWait)
 		first := make([]byte, 1)
-		if _, _ = waiter.Read(first); first[0] == replyReady {
+		_, _ = waiter.Read(first)
+		if first[0] == replyReady {
 			waiter.hear(canceled)
 		}
 		writer.sync()

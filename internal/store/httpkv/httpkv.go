@@ -130,7 +130,8 @@ type meter struct {
 
 func (m *meter) Read(p []byte) (int, error) {
 	n, err := m.Reader.Read(p)
-	if m.read += int64(n); m.total.Add(int64(n)) > maxArriving {
+	m.read += int64(n)
+	if m.total.Add(int64(n)) > maxArriving {
 		return n, errBusy
 	}
 	return n, err

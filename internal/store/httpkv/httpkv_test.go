@@ -97,7 +97,8 @@ func TestValuesOnTheirWayShareALimit(t *testing.T) {
 	h.arriving.Store(maxArriving - 3)
 	for value, want := range map[string]int{"abc": 200, "xyz": 200, "abcd": 503} {
 		reply := httptest.NewRecorder()
-		if h.ServeHTTP(reply, httptest.NewRequest("PUT", "/a/b", strings.NewReader(value))); reply.Code != want {
+		h.ServeHTTP(reply, httptest.NewRequest("PUT", "/a/b", strings.NewReader(value)))
+		if reply.Code != want {
 			t.Errorf("with room for 3 bytes, %q got %d", value, reply.Code)
 		}
 	}

@@ -6,7 +6,7 @@ import (
 )
 
 // SharedMemory returns a glob pattern for the segments that MPICH 5 leaves behind when ranks of the named job end
-// without finalizing. Remove them on each machine once the ranks there are dead.
+// without finalizing. Remove them on each host once the ranks there are dead.
 func SharedMemory(jobName string) string {
 	world := fnv.New32a()
 	world.Write([]byte(jobName))

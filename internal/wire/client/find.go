@@ -37,7 +37,7 @@ func (j Job) Link(ctx context.Context) (*wire.Conn, error) {
 	return j.dial(ctx)
 }
 
-// Attach is Link for a client. The error that ends the link may wrap a last word for it, as a [proto.Error].
+// Attach is Link for a client. The error that ends the link may wrap a [proto.Error] that says why.
 func (j Job) Attach(ctx context.Context) (wire.Link, error) {
 	conn, err := j.Link(ctx)
 	if err != nil || !j.remote {
@@ -64,12 +64,12 @@ func (l *leaderLink) Receive() (wire.Frame, error) {
 }
 
 type leaderLost struct {
-	word  proto.Error
-	cause error
+	reason proto.Error
+	cause  error
 }
 
-func (e leaderLost) Error() string   { return e.word.Message }
-func (e leaderLost) Unwrap() []error { return []error{e.word, e.cause} }
+func (e leaderLost) Error() string   { return e.reason.Message }
+func (e leaderLost) Unwrap() []error { return []error{e.reason, e.cause} }
 
 // Open starts a session with the job, as a client that is no rank.
 func (j Job) Open(ctx context.Context) (*Session, error) {
@@ -108,7 +108,8 @@ func fromRecord(r state.Record) Job {
 		Job: r.Job, Name: r.Name, Mode: job.Mode(r.Mode), Host: r.Host, Age: time.Since(r.Started),
 		Command: r.Command, Nodes: r.Nodes, Size: r.Ranks,
 	}
-	if j.remote = !r.Writer.Local(); j.remote {
+	j.remote = !r.Writer.Local()
+	if j.remote {
 		j.dial = func(ctx context.Context) (*wire.Conn, error) {
 			if len(r.Leader) == 0 {
 				return nil, errors.New("a job on one machine can be reached from that machine only")
@@ -135,7 +136,7 @@ func probeAll(ctx context.Context, jobs []Job) {
 	wg.Wait()
 }
 
-// Jobs lists, oldest first, the jobs that have an agent on this machine or a record in the state folder.
+// Jobs lists, oldest first, the jobs that have an agent on this host or a record in the state folder.
 func Jobs(ctx context.Context) []Job { return find(ctx, func(proto.Place) bool { return true }) }
 
 func find(ctx context.Context, wanted func(proto.Place) bool) []Job {

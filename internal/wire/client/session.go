@@ -26,11 +26,11 @@ type Session struct {
 	done   chan struct{}
 	hidden atomic.Bool
 
-	mu      sync.Mutex
-	last    uint64
-	calls   map[uint64]func(wire.Frame) bool
-	unasked func(wire.Frame)
-	err     error
+	mu          sync.Mutex
+	last        uint64
+	calls       map[uint64]func(wire.Frame) bool
+	unsolicited func(wire.Frame)
+	err         error
 }
 
 // New takes over a link. The first call must be Hello.
@@ -46,16 +46,16 @@ func (s *Session) Hello(ctx context.Context, rank, attempt int) (proto.Place, er
 }
 
 // Handle names the function for frames that are no reply. It runs on the session's reader, and takes over bodies.
-func (s *Session) Handle(unasked func(wire.Frame)) {
+func (s *Session) Handle(unsolicited func(wire.Frame)) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.unasked = unasked
+	s.unsolicited = unsolicited
 }
 
 func (s *Session) read() {
 	defer close(s.done)
 	err := wire.Serve(s.link, s.dispatch)
-	if _, worded := errors.AsType[proto.Error](err); !worded {
+	if _, explained := errors.AsType[proto.Error](err); !explained {
 		err = fmt.Errorf("the job has ended: %s", wire.Why(err))
 	}
 	s.fail(err)
@@ -64,7 +64,7 @@ func (s *Session) read() {
 
 func (s *Session) dispatch(f wire.Frame) {
 	s.mu.Lock()
-	reply, unasked := s.calls[f.Call], s.unasked
+	reply, unsolicited := s.calls[f.Call], s.unsolicited
 	s.mu.Unlock()
 	switch m := f.Message.(type) {
 	case proto.Task, proto.Item, proto.Output: // their Call is not one of ours
@@ -75,7 +75,7 @@ func (s *Session) dispatch(f wire.Frame) {
 	case wire.TooLarge:
 		f.Message = proto.Refuse(m)
 	case proto.Error:
-		if f.Call == 0 { // the agent's last word
+		if f.Call == 0 { // the agent says why it hangs up
 			s.fail(m)
 			return
 		}
@@ -85,8 +85,8 @@ func (s *Session) dispatch(f wire.Frame) {
 		if reply(f) {
 			s.Forget(f.Call)
 		}
-	case unasked != nil:
-		unasked(f)
+	case unsolicited != nil:
+		unsolicited(f)
 	default:
 		f.Body.Release()
 	}
