@@ -15,6 +15,7 @@ import (
 	"time"
 
 	"github.com/muster/muster/internal/collective/frame"
+	"github.com/muster/muster/internal/collective/tcp"
 	"github.com/muster/muster/internal/store/acl"
 )
 
@@ -24,7 +25,7 @@ type card struct {
 	Socket string   // abstract; empty if the rank shares no memory
 	Kernel string   // ranks under one kernel compete for its CPUs
 	CPUs   *big.Int // a bit for each that it may run on
-	// Machine only suggests which ranks can share memory, and so shapes the teams. The proof is reaching Socket.
+	// Machine only suggests which ranks can share memory. The proof is reaching Socket.
 	Machine string
 }
 
@@ -47,7 +48,7 @@ func (e *Endpoint) listen(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	e.card = card{Kernel: kernel, Machine: cmp.Or(e.config.machine, machine), CPUs: cmp.Or(e.config.cpus, allowedCPUs())}
+	e.card = card{Kernel: kernel, Machine: machine + e.config.machine, CPUs: cmp.Or(e.config.cpus, allowedCPUs())}
 	e.judgeCrowding()
 	e.reserveDescriptors()
 
@@ -143,22 +144,14 @@ func (l *link) enter(state connectState) bool {
 	return true
 }
 
-// maxLookUps of a group's members are under way at once, since the store limits a client's waits.
+// maxLookUps of addresses are under way at once, since the store limits a client's waits.
 const maxLookUps = 1024
-
-// lookUp starts fetching the peer's card.
-func (l *link) lookUp() {
-	e := l.endpoint
-	e.spawn(func() {
-		e.lookUps <- struct{}{} // those under way end with the endpoint
-		defer func() { <-e.lookUps }()
-		l.lookUpOnce.Do(l.fetchCard)
-	})
-}
 
 func (l *link) fetchCard() {
 	e, c := l.endpoint, new(card)
+	e.lookUps <- struct{}{} // those under way end with the endpoint
 	value, err := e.config.Store.Get(e.ctx, e.cardKey(l.rank))
+	<-e.lookUps
 	if err == nil {
 		err = json.Unmarshal(value, c)
 	}
@@ -178,7 +171,7 @@ func (l *link) fetchCard() {
 func (l *link) connect() { l.dialOnce.Do(func() { l.endpoint.spawn(l.keepDialing) }) }
 
 func (l *link) keepDialing() {
-	l.lookUpOnce.Do(l.fetchCard)
+	l.fetchCard()
 	for l.card.Load() != nil && l.enter(dialing) {
 		if !errors.Is(l.dial(), errRefused) || !l.enter(dialing) {
 			return
@@ -243,6 +236,16 @@ func (l *link) localFailure() error {
 		return nil
 	}
 	return l.localErr
+}
+
+// sharedChunk is the largest payload of the link if it is shared memory. Teams take ranks with different hosts to be on
+// different machines, though one machine may have several addresses.
+func (l *link) sharedChunk() int {
+	e := l.endpoint
+	if e.config.Hosts[l.rank] != e.config.Hosts[e.config.Rank] {
+		return tcp.MaxPayload
+	}
+	return e.localChunk
 }
 
 func (l *link) install(conn frame.Conn, maxPayload int, shared bool) {

@@ -15,7 +15,7 @@ import (
 	"weak"
 )
 
-// Store is where ranks publish their addresses, one key each.
+// Store is where ranks publish their addresses, one key each, which never changes.
 type Store interface {
 	Set(ctx context.Context, key string, value []byte) error
 	// Get waits until the key is present, or until ctx ends.
@@ -31,7 +31,8 @@ type Config struct {
 	// Generation counts the endpoints that this rank has opened before on the same Store, which still holds their
 	// addresses. Only endpoints of one generation meet.
 	Generation int
-	// Hosts has each rank's IP address, the same list on every rank. Nil means that all are on loopback.
+	// Hosts has each rank's IP address, the same list on every rank. Ranks with one address count as one machine.
+	// Nil means that all are on loopback.
 	Hosts []string
 	// Listen opens a TCP listener on host, which is empty for all interfaces. Nil takes any free port.
 	Listen func(host string) (net.Listener, error)

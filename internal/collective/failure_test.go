@@ -10,6 +10,7 @@ import (
 	"runtime"
 	"slices"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -166,6 +167,38 @@ func TestLongWaitsAndDeadlinesNameWhoIsMissing(t *testing.T) {
 			return expect(err, Timeout, absent, "waiting for ranks 3-4")
 		})
 	})
+}
+
+func TestEveryRankLearnsWhoNeverOpened(t *testing.T) {
+	// First a member of each of two machines, then two leaders.
+	for _, absent := range [][]int{{3, 4}, {2, 5}} {
+		t.Run(fmt.Sprint(absent), func(t *testing.T) {
+			t.Parallel()
+			w := planWorld(t, 7, mixed)
+			ctx, cancel := context.WithCancel(w.ctx)
+			defer cancel()
+			var told sync.WaitGroup
+			for rank := range 7 {
+				if !slices.Contains(absent, rank) {
+					told.Add(1)
+					done := sync.OnceFunc(told.Done)
+					context.AfterFunc(ctx, done)
+					w.config.OnWait = func(_ string, missing []int) {
+						// A rank whose own leader is absent hears of no other machine.
+						if slices.Equal(missing, absent) || (rank == 3 || rank == 6) && slices.Equal(missing, []int{2}) {
+							done()
+						}
+					}
+					w.open(rank)
+				}
+			}
+			go func() {
+				told.Wait()
+				cancel()
+			}()
+			w.must(func(_ int, g *Group) error { return expect(g.Barrier(ctx), Canceled, nil) })
+		})
+	}
 }
 
 func TestDeadlineNamesARankThatNeverOpened(t *testing.T) {

@@ -33,6 +33,7 @@ type Group struct {
 	busy         atomic.Uint64
 	epoch, calls uint64
 	layout       *layout
+	connected    bool     // this rank has the addresses of its teams
 	out, in      [][]byte // by position in a team: what to exchange with it
 	owed         []*link
 	partial      []byte // for a reduction that has not reached this rank's turn

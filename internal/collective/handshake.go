@@ -111,7 +111,7 @@ func (s *session) accept(l *link) error {
 		return s.installTCP(l)
 	}
 	l.endpoint.reserveDescriptors()
-	memory, err := shm.Create(l.endpoint.localChunk)
+	memory, err := shm.Create(l.sharedChunk())
 	if err != nil {
 		return localError{fmt.Errorf("making shared memory: %w", err)}
 	}
@@ -171,12 +171,12 @@ func (s *session) installShared(l *link, memory int) error {
 	if err != nil {
 		return err
 	}
-	conn, err := shm.New(memory, fd, l.endpoint.config.Rank < s.peer, l.endpoint.localChunk)
+	conn, err := shm.New(memory, fd, l.endpoint.config.Rank < s.peer, l.sharedChunk())
 	if err != nil {
 		closeDescriptor(fd)
 		return localError{fmt.Errorf("mapping shared memory: %w", err)}
 	}
-	l.install(conn, l.endpoint.localChunk, true)
+	l.install(conn, l.sharedChunk(), true)
 	return nil
 }
 

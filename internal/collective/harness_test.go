@@ -64,10 +64,21 @@ type network struct {
 var (
 	sharedMemory = network{"shm", func(*Config) {}}
 	plainTCP     = network{"tcp", func(c *Config) { c.ForceTCP = true }}
-	encrypted    = network{"encrypted", func(c *Config) { c.Encrypt, c.machine = c.Rank%2 == 0, fmt.Sprint(c.Rank) }}
+	encrypted    = network{"encrypted", func(c *Config) {
+		c.Encrypt = c.Rank%2 == 0
+		place(c, "abcdefghi")
+	}}
 	// The machines differ in size, and their ranks are not consecutive.
-	mixed = network{"mixed", func(c *Config) { c.machine = "aabbacbaa"[c.Rank:][:1] }}
+	mixed = network{"mixed", func(c *Config) { place(c, "aabbacbaa") }}
 )
+
+// place puts the ranks on pretended machines, of which there is a letter for each rank.
+func place(c *Config, machines string) {
+	c.machine, c.Hosts = machines[c.Rank:][:1], nil
+	for _, letter := range machines[:c.Size] {
+		c.Hosts = append(c.Hosts, fmt.Sprint("127.0.0.", 1+letter-'a'))
+	}
+}
 
 func onEachNetwork(t *testing.T, test func(*testing.T, network)) {
 	for _, n := range []network{sharedMemory, plainTCP, encrypted, mixed} {

@@ -1,9 +1,11 @@
 package collective
 
 import (
+	"cmp"
 	"slices"
 
 	"github.com/muster/muster/internal/collective/tcp"
+	"github.com/muster/muster/internal/job"
 )
 
 // A team is some of a group's ranks, each of which talks directly to every other.
@@ -14,88 +16,87 @@ type team struct {
 	chunk  int // the largest payload that all of its links take
 }
 
-// A layout is how a group lies on machines.
+// A layout is how a group lies on machines. It follows from Config.Hosts, so that a rank needs the addresses of only
+// those members that it talks to.
 type layout struct {
 	all *team
-	// The rest is nil where all is good enough: on one machine, or with one rank on each.
+	// These are nil where all is good enough: on one machine, or with one rank on each.
 	machines [][]int // the positions in the group of each machine's ranks, its leader first
 	home     int     // this rank's machine
 	local    *team
 	leaders  *team // nil too unless this rank is one
 }
 
-// connect prepares the group for its first collective.
-func (c *call) connect() *Error {
-	if c.group.layout != nil {
-		return nil
-	}
-	return c.survey()
-}
-
-// survey learns where the members are.
-func (c *call) survey() *Error {
-	g := c.group
-	unknown := func(l *link) bool { return l.card.Load() == nil }
-	for _, l := range g.others {
-		if unknown(l) {
-			l.lookUp()
-		}
-	}
-	c.owed = g.others
-	if err := c.await(func() bool { return !slices.ContainsFunc(g.others, unknown) }); err != nil {
-		return err
-	}
-
-	var everyone, leaders []int
+func (g *Group) newLayout() *layout {
+	var leaders []int
 	var machines [][]int
-	index := map[string]int{}
-	for position := range g.ranks {
-		name := g.card(position).Machine
-		if _, ok := index[name]; !ok {
-			index[name] = len(machines)
+	hosts, index := g.endpoint.config.Hosts, map[string]int{}
+	for position, rank := range g.ranks {
+		machine, seen := index[hosts[rank]]
+		if !seen {
+			machine = len(machines)
+			index[hosts[rank]] = machine
 			machines, leaders = append(machines, nil), append(leaders, position)
 		}
-		machines[index[name]], everyone = append(machines[index[name]], position), append(everyone, position)
+		machines[machine] = append(machines[machine], position)
 	}
-	l := &layout{all: g.newTeam(everyone)}
-	first := l.all.others
+	l := &layout{all: g.newTeam(job.RanksWhere(len(g.ranks), func(int) bool { return true }))}
+	if len(machines) < len(g.ranks) {
+		l.all.chunk = g.endpoint.localChunk
+	}
 	if 1 < len(machines) && len(machines) < len(g.ranks) {
-		l.machines, l.home = machines, index[g.endpoint.card.Machine]
+		l.machines, l.home = machines, index[hosts[g.ranks[g.me]]]
 		l.local = g.newTeam(machines[l.home])
-		first = l.local.others
+		l.local.chunk = g.endpoint.localChunk
 		if l.local.me == 0 {
 			l.leaders = g.newTeam(leaders)
-			first = slices.Concat(first, l.leaders.others)
 		}
 	}
-	for _, link := range first {
-		link.connect() // all at once, rather than each when its turn comes
-	}
-	g.layout, g.out, g.in = l, make([][]byte, len(g.ranks)), make([][]byte, len(g.ranks))
-	return nil
-}
-
-func (g *Group) card(position int) *card {
-	if position == g.me {
-		return &g.endpoint.card
-	}
-	return g.links[position].card.Load()
+	return l
 }
 
 func (g *Group) newTeam(positions []int) *team {
 	t := &team{me: slices.Index(positions, g.me), chunk: tcp.MaxPayload}
-	sharing := map[string]bool{}
 	for _, position := range positions {
 		t.links = append(t.links, g.links[position])
-		if c := g.card(position); c.Socket != "" {
-			if sharing[c.Machine] {
-				t.chunk = g.endpoint.localChunk
-			}
-			sharing[c.Machine] = true
-		}
 	}
 	t.others = slices.Concat(t.links[:t.me], t.links[t.me+1:])
 	return t
+}
+
+// connect prepares the group for its first collective.
+func (c *call) connect() *Error {
+	if c.group.connected {
+		return nil
+	}
+	return c.connectTeams()
+}
+
+// connectTeams starts making the links of this rank's teams all at once, and waits for the addresses of their members.
+func (c *call) connectTeams() *Error {
+	g := c.group
+	g.layout, g.out, g.in = g.newLayout(), make([][]byte, len(g.ranks)), make([][]byte, len(g.ranks))
+	own := cmp.Or(g.layout.local, g.layout.all)
+	if g.layout.leaders != nil {
+		c.owedNext = g.layout.leaders.others
+	}
+	c.owed = slices.Concat(own.others, c.owedNext)
+	for _, l := range c.owed {
+		l.connect()
+	}
+	hasAddress := func(l *link) bool { return l.card.Load() != nil }
+	if err := c.await(func() bool {
+		c.owed = slices.DeleteFunc(c.owed, hasAddress)
+		return len(c.owed) == 0
+	}); err != nil {
+		return err
+	}
+	// Only shared memory needs the smaller frames.
+	if g.endpoint.card.Socket == "" && !slices.ContainsFunc(own.others, func(l *link) bool { return l.card.Load().Socket != "" }) {
+		own.chunk = tcp.MaxPayload
+	}
+	c.owedNext, g.connected = nil, true
+	return nil
 }
 
 // locate returns the machine of a position in the group, and its position in that machine's team.

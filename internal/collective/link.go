@@ -14,11 +14,10 @@ type link struct {
 	endpoint *Endpoint
 	rank     int
 
-	card       atomic.Pointer[card]
-	lookUpOnce sync.Once
-	dialOnce   sync.Once
-	lost       atomic.Pointer[loss]
-	sleepers   atomic.Int32
+	card     atomic.Pointer[card]
+	dialOnce sync.Once
+	lost     atomic.Pointer[loss]
+	sleepers atomic.Int32
 
 	// These are set with both locks held, writing first.
 	conn       frame.Conn

@@ -16,12 +16,7 @@ func (c *call) missing() (ranks []int) {
 		return c.missingAmong(c.owed)
 	}
 	switch layout := c.group.layout; {
-	case layout == nil:
-		for _, l := range c.owed {
-			if l.card.Load() == nil {
-				ranks = append(ranks, l.rank)
-			}
-		}
+	case layout == nil: // the call failed before it needed anyone
 	case layout.local != nil && layout.leaders == nil: // only the leader hears of other machines
 		ranks = append(c.missingAmong(c.owed), c.blamedBy(layout.local.links[0])...)
 	default:
@@ -63,9 +58,6 @@ type told struct{ team, leaders []int }
 // tell brings the others up to date with who is missing, which is nobody once the wait is over.
 func (c *call) tell(t *told, over bool) {
 	layout := c.group.layout
-	if layout == nil {
-		return
-	}
 	update := func(to *team, last *[]int, owed []*link) {
 		var missing []int
 		if !over {

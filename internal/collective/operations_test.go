@@ -207,7 +207,7 @@ func (tr trial) check(ctx context.Context, g *Group) error {
 
 func (w *world) machines(ranks []int) (machines []string) {
 	for _, rank := range ranks {
-		machines = append(machines, w.endpoints[rank].card.Machine)
+		machines = append(machines, w.endpoints[rank].config.Hosts[rank])
 	}
 	return machines
 }
@@ -289,4 +289,16 @@ func TestGroupsWorkAtOnceOverTheSameLinks(t *testing.T) {
 			return err
 		})
 	})
+}
+
+func TestOneMachineWithTwoAddressesSharesMemory(t *testing.T) {
+	w := newWorld(t, 4, network{"multihomed", func(c *Config) {
+		place(c, "abba")
+		c.machine = ""
+	}})
+	trials := randomTrials(rand.New(rand.NewPCG(4, 4)), w.machines([]int{0, 1, 2, 3}), 600_000)
+	w.must(func(_ int, g *Group) error { return checkAll(w.ctx, g, trials) })
+	if !w.endpoints[0].links[1].shared {
+		t.Error("the link between the two addresses is not shared memory")
+	}
 }

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"runtime"
+	"sync"
 	"sync/atomic"
 	"testing"
 
@@ -198,4 +199,40 @@ func TestUnusedGroupsAreFreedUnlessTheyHaveFailed(t *testing.T) {
 	}
 	e.BeginEpoch(1)
 	awaitGroups(0)
+}
+
+// countingStore counts the reads of one machine's ranks, and the distinct keys among them.
+type countingStore struct {
+	Store
+	reads, distinct *atomic.Int64
+	seen            *sync.Map
+}
+
+func (s countingStore) Get(ctx context.Context, key string) ([]byte, error) {
+	s.reads.Add(1)
+	if _, again := s.seen.LoadOrStore(key, true); !again {
+		s.distinct.Add(1)
+	}
+	return s.Store.Get(ctx, key)
+}
+
+func TestARankReadsOnlyTheAddressesThatItDials(t *testing.T) {
+	const perMachine = 8
+	for _, machines := range []int{2, 4, 8} {
+		var reads, distinct atomic.Int64
+		size, letters, seen := machines*perMachine, "", make([]sync.Map, machines)
+		for rank := range size {
+			letters += string(rune('a' + rank/perMachine))
+		}
+		w := newWorld(t, size, network{"counted", func(c *Config) {
+			place(c, letters)
+			c.Store = countingStore{c.Store, &reads, &distinct, &seen[c.Rank/perMachine]}
+		}})
+		w.must(w.barrier)
+		amongLeaders := machines * (machines - 1)
+		got, want := [2]int{int(reads.Load()), int(distinct.Load())}, [2]int{size*(perMachine-1) + amongLeaders, size + amongLeaders}
+		if got != want {
+			t.Errorf("%d ranks made %v reads in all and distinct for each machine, want %v", size, got, want)
+		}
+	}
 }

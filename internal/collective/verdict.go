@@ -108,6 +108,9 @@ func (c *call) peerFailure(start time.Time) *Error {
 }
 
 func (c *call) needs(l *link) bool {
+	if c.number > 0 && !c.group.connected { // this rank has sent nothing, so no member can have finished
+		return true
+	}
 	return l == c.blockedOn || slices.Contains(c.owed, l) || slices.Contains(c.owedNext, l)
 }
 
