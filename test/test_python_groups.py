@@ -247,10 +247,12 @@ def test_the_library_leaves_the_process_as_it_was(muster):
 SHORT_OF_DESCRIPTORS = """
     import os, resource, signal, sys, muster
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    world, (spare, hard) = muster.world(), map(int, sys.argv[1:])
+    spare, hard = map(int, sys.argv[1:])
+    if muster.rank() == 1:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (64, hard))
+    world = muster.world()
     muster.barrier()
     if world.rank == 1:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (64, hard))
         files = []
         try:
             while True:

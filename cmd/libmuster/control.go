@@ -19,11 +19,15 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/muster/muster/internal/collective"
 	"github.com/muster/muster/internal/collective/world"
 	"github.com/muster/muster/internal/wire/proto"
 )
 
-func init() { C.restore_process() }
+func init() {
+	C.restore_process()
+	collective.RaiseFileLimitOnDemand()
+}
 
 func main() {}
 

@@ -1,10 +1,31 @@
 package collective
 
-import "golang.org/x/sys/unix"
+import (
+	"sync"
 
-// ReserveDescriptors raises the soft limit on open files if fewer than n are left, and reports whether there are that
-// many now. The limit is otherwise left alone: a program that uses select(2) relies on it, and children inherit it.
+	"golang.org/x/sys/unix"
+)
+
+// raisable is the soft limit on open files that ReserveDescriptors may raise. Any other is the program's own choice.
+var raisable struct {
+	sync.Mutex
+	limit uint64
+}
+
+// RaiseFileLimitOnDemand is for a process whose soft limit on open files Go's runtime has not left raised.
+func RaiseFileLimitOnDemand() {
+	var limit unix.Rlimit
+	_ = unix.Getrlimit(unix.RLIMIT_NOFILE, &limit)
+	raisable.Lock()
+	defer raisable.Unlock()
+	raisable.limit = limit.Cur
+}
+
+// ReserveDescriptors reports whether n more files can be opened. It raises the limit only if they cannot otherwise: a
+// program that uses select(2) relies on it, and children inherit it.
 func ReserveDescriptors(n int) bool {
+	raisable.Lock()
+	defer raisable.Unlock()
 	var limit unix.Rlimit
 	if unix.Getrlimit(unix.RLIMIT_NOFILE, &limit) != nil {
 		return true
@@ -15,11 +36,12 @@ func ReserveDescriptors(n int) bool {
 			n--
 		}
 	}
-	if n == 0 {
-		return true
+	if n == 0 || limit.Cur != raisable.limit {
+		return n == 0
 	}
 	needed := limit.Cur + uint64(n)
 	limit.Cur = min(needed+uint64(n), limit.Max)
+	raisable.limit = limit.Cur
 	return unix.Setrlimit(unix.RLIMIT_NOFILE, &limit) == nil && needed <= limit.Max
 }
 
