@@ -9,7 +9,7 @@ import (
 // raisable is the soft limit on open files that ReserveDescriptors may raise. Any other is the program's own choice.
 var raisable struct {
 	sync.Mutex
-	limit uint64
+	limit uint64 // 0 for none
 }
 
 // RaiseFileLimitOnDemand is for a process whose soft limit on open files Go's runtime has not left raised.
@@ -36,7 +36,7 @@ func ReserveDescriptors(n int) bool {
 			n--
 		}
 	}
-	if n == 0 || limit.Cur != raisable.limit {
+	if n == 0 || raisable.limit == 0 || limit.Cur != raisable.limit {
 		return n == 0
 	}
 	needed := limit.Cur + uint64(n)
