@@ -1,137 +1,128 @@
-// Package lastwords reads the end of a process's stderr, or the text of an error: what went wrong, and whose fault
-// it may be.
+// Package lastwords reads a process's stderr, or the text of an error: what went wrong, and whose fault it may be.
+//
+// A Scanner (scanner.go) finds the reports in a text, such as tracebacks (python.go) and panics (native.go), and picks the
+// one that ended the process (report.go). Its wording tells a process that failed by itself from one that lost a peer or
+// waited for one (kind.go). The files in testdata hold the shapes that are known.
 package lastwords
 
 import (
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/muster/muster/internal/diagnose/printable"
 )
 
 const (
-	mostLastWords = 8 // lines; with the rest of a verdict they stay within 12
-	widestLine    = 300
-	// mostAfterError: more lines than this after an exception mean that the program went on.
-	mostAfterError = 24
+	// MaxTail is the most bytes that Excerpt and Shorten return.
+	MaxTail = 16 << 10
+
+	maxWords = 8   // lines; with the rest of a verdict they stay within 12
+	maxWidth = 300 // characters of a line that are shown
 )
 
-// PythonTraceback begins the report of a Python exception.
-const PythonTraceback = "Traceback (most recent call last):"
-
-// CrashMarkers begin what a runtime prints when an error is fatal. All but Python's stand at the start of a line.
-var CrashMarkers = []string{PythonTraceback, "panic: ", "fatal error: ", "terminate called ", "Fatal Python error: "}
-
-// Of picks the lines of a stderr tail that say what went wrong.
-func Of(tail string) []string {
-	lines := plainLines(tail)
-	words, found := crash(lines)
-	if !found {
-		return lines[max(0, len(lines)-5):]
-	}
-	if len(words) > mostLastWords {
-		words = slices.Concat(words[:mostLastWords-3], []string{"..."}, words[len(words)-2:])
-	}
-	return words
-}
+// Of picks the lines of a stderr tail that say what went wrong: 8 at most, and safe for a terminal.
+func Of(tail string) []string { return summarize(tail).lines }
 
 // Gist is the one line of the last words that names the error.
-func Gist(tail string) string {
-	words := slices.DeleteFunc(Of(tail), func(line string) bool { return line[0] == ' ' })
-	return append(words, "no message")[0]
-}
-
-// EndsInCrash reports whether a traceback or panic is the last thing in a stderr tail.
-func EndsInCrash(tail string) bool {
-	_, found := crash(plainLines(tail))
-	return found
-}
-
-// crash finds the last crash report, and returns its innermost frame and its message.
-func crash(lines []string) (words []string, found bool) {
-	for start, line := range slices.Backward(lines) {
-		if strings.HasSuffix(line, PythonTraceback) {
-			return pythonError(lines[start+1:])
-		}
-		if slices.ContainsFunc(CrashMarkers, func(marker string) bool { return strings.HasPrefix(line, marker) }) {
-			// Native code often aborts while a Python that has just raised shuts down.
-			if words, found := crash(lines[:start]); found && len(words) <= 3 {
-				return words, true
-			}
-			return lines[start:min(len(lines), start+mostLastWords)], true
-		}
-	}
-	return nil, false
-}
-
-func pythonError(lines []string) (words []string, found bool) {
-	var frame []string
-	for i, line := range lines {
-		if strings.HasPrefix(strings.TrimLeft(line, " |"), "File ") {
-			frame = []string{line}
-		} else if !strings.HasPrefix(line, " ") {
-			// torch appends its C++ stack, which tells a user nothing.
-			rest := slices.DeleteFunc(slices.Clone(lines[i:]), func(l string) bool { return strings.HasPrefix(l, "frame #") })
-			return append(frame, rest...), len(rest) <= mostAfterError
-		}
-	}
-	return lines, true
-}
-
-// plainLines splits a tail into its non-empty lines, as a terminal would have left them.
-func plainLines(tail string) []string {
-	var lines []string
-	for line := range strings.Lines(tail) {
-		line = strings.TrimRight(line, " \t\r\n")
-		line = printable.Line(line[strings.LastIndexByte(line, '\r')+1:])
-		if label, rest, found := strings.Cut(line, "]:"); found && strings.HasPrefix(label, "[rank") && len(label) < 13 {
-			line = strings.TrimPrefix(rest, " ") // torch's own label
-		}
-		if runes := []rune(line); len(runes) > widestLine {
-			line = string(runes[:widestLine]) + "..."
-		}
-		if line != "" {
-			lines = append(lines, line)
-		}
-	}
-	return lines
-}
-
-// lostPeerSigns are what communication libraries say when the fault is another rank's.
-var lostPeerSigns = []string{
-	"lost rank ", "lost node ", // muster
-	"connection closed by peer", "gloo connectfullmesh failed", "timeout self_rank", // gloo
-	"distnetworkerror", "diststoreerror", // torch's store
-	"ncclremoteerror", "collective operation timeout", // NCCL
-	"pmi_barrier", // MPI
-}
-
-// Any program may say one of brokenLinkSigns, of a download for instance. It counts only beside one of linkOwners.
-var (
-	brokenLinkSigns = []string{
-		"connection reset by peer", "broken pipe", "socket closed", "socket unexpectedly closed", "timed out waiting",
-		"connection was likely closed", "remote process exited", "process failed", "read from socket failed",
-	}
-	linkOwners = []string{"gloo", "c10d", "torch/distributed", "nccl", "mpi_", "mpid", "mpich", "mpi4py"}
-)
-
-// Kind says whose trouble an error tells of.
-type Kind int
-
-const (
-	Own    Kind = iota // the process's own, as far as its words show
-	Victim             // it lost a peer
-	Waiter             // it gave up waiting for a peer
-)
+func Gist(tail string) string { return summarize(tail).gist() }
 
 // Classify judges the last words of a process, or the text of an error.
-func Classify(tail string) Kind {
-	words := strings.ToLower(strings.Join(Of(tail), "\n"))
-	says := func(signs []string) bool {
-		return slices.ContainsFunc(signs, func(sign string) bool { return strings.Contains(words, sign) })
+func Classify(tail string) Kind { return summarize(tail).kind }
+
+// Shorten cuts the text of an error down to MaxTail, in such a way that its last words stay the same.
+func Shorten(text string) string {
+	scanner := Scanner{errorText: true}
+	scanner.Scan(text, time.Time{})
+	return scanner.Excerpt(text)
+}
+
+// Excerpt returns at most MaxTail bytes that have the same last words as all that was scanned, given the end of that.
+// Usually this is just the end. Otherwise the last words are put before it, with a separator.
+func (s *Scanner) Excerpt(end string) string {
+	want, end := s.summary(), lastBytes(end, MaxTail)
+	for part := end; ; part = lastBytes(part, len(part)/2) {
+		if got := summarize(part); got.kind == want.kind && slices.Equal(got.lines, want.lines) {
+			return part
+		}
+		// Without a crash, a shorter end may do: it leaves out a traceback that only looks fatal.
+		if _, crashed := s.Crash(); crashed || part == "" {
+			break
+		}
 	}
-	if says(lostPeerSigns) || says(brokenLinkSigns) && says(linkOwners) {
-		return Victim
+	head := strings.Join(want.lines, "\n") + separators[want.kind]
+	return head + lastBytes(end, MaxTail-len(head))
+}
+
+// separators carry the Kind, since the lines that decided it need not be among those shown.
+var separators = [...]string{
+	Own:    "\n[above: the last words; below: the end of the text]\n",
+	Victim: "\n[above: the last words, of a lost peer; below: the end of the text]\n",
+	Waiter: "\n[above: the last words, of a timeout; below: the end of the text]\n",
+}
+
+// lastBytes returns at most size bytes from the end of a text, starting with a whole line if there is one.
+func lastBytes(text string, size int) string {
+	if len(text) <= size {
+		return text
 	}
-	return Own
+	text = text[len(text)-size:]
+	if _, whole, _ := strings.Cut(text, "\n"); whole != "" {
+		return whole
+	}
+	return strings.ToValidUTF8(text, "")
+}
+
+// summary is what a text comes down to.
+type summary struct {
+	lines []string
+	kind  Kind
+}
+
+func summarize(text string) summary {
+	for kind, separator := range separators {
+		if head, _, found := strings.Cut(text, separator); found && strings.Count(head, "\n") < maxWords {
+			return summary{shown(strings.Split(head, "\n")), Kind(kind)}
+		}
+	}
+	// A stream ends its lines. A task's error is a traceback and nothing else.
+	scanner := Scanner{errorText: strings.HasPrefix(text, PythonTraceback) && !strings.HasSuffix(text, "\n")}
+	scanner.Scan(text, time.Time{})
+	return scanner.summary()
+}
+
+func (s summary) gist() string {
+	afterFrame := s.lines[slices.IndexFunc(s.lines, isFrame)+1:]
+	lines := slices.Concat(afterFrame, s.lines)
+	for i, line := range lines {
+		next := lines[min(i+1, len(lines)-1)]
+		if what, found := strings.CutPrefix(next, "  what():"); found && strings.HasPrefix(line, terminateCalled) {
+			return strings.TrimSpace(what)
+		}
+		if isRustPanic(line) && strings.HasSuffix(line, ":") && next != line {
+			return line + " " + next
+		}
+		if line[0] != ' ' {
+			return line
+		}
+	}
+	return "no message"
+}
+
+// shown makes lines fit for a verdict.
+func shown(lines []string) []string {
+	var result []string
+	for _, line := range lines {
+		line = strings.TrimRight(printable.Line(line), " ")
+		if runes := []rune(line); len(runes) > maxWidth {
+			line = string(runes[:maxWidth]) + "..."
+		}
+		if line != "" {
+			result = append(result, line)
+		}
+	}
+	if len(result) > maxWords {
+		return slices.Concat(result[:maxWords-3], []string{"..."}, result[len(result)-2:])
+	}
+	return result
 }

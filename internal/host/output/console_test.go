@@ -84,3 +84,12 @@ func TestTailSeesACrashHoweverItIsSplit(t *testing.T) {
 		}
 	}
 }
+
+func BenchmarkTail(b *testing.B) {
+	text := []byte(strings.Repeat("2026-01-02 03:04:05 INFO trainer: step 1200, loss 0.31415, 5120 tokens/s, lr 3e-4\n", 400))
+	var tail Tail
+	b.SetBytes(int64(len(text)))
+	for b.Loop() {
+		tail.Write(text)
+	}
+}

@@ -1,79 +1,62 @@
 package output
 
 import (
-	"bytes"
+	"slices"
 	"sync"
+	"syscall"
 	"time"
 
 	"github.com/muster/muster/internal/diagnose/lastwords"
 )
 
-const (
-	tailSize = 16 << 10
-	// aftermath: a native crash this soon after a traceback is part of the same failure.
-	aftermath = 10 * time.Second
-)
-
-// Tail is a tap that keeps the end of a stream, and notes when the last crash report in it began.
+// Tail is a tap that keeps the end of a stream, and the crash report that explains it, however much follows that.
 type Tail struct {
 	// OnCrash, if set, is called from Write when a crash report begins.
 	OnCrash func()
 
 	mu      sync.Mutex
-	data    []byte
-	crashed time.Time
+	end     []byte
+	scanner lastwords.Scanner
 }
 
 func (t *Tail) Write(text []byte) (int, error) {
+	const keep = lastwords.MaxTail + 1 // the byte more shows that the start is missing
+	now := time.Now()
 	t.mu.Lock()
-	old := len(t.data)
-	t.data = append(t.data, text...)
-	marker := beginsCrash(t.data, old)
-	crashed := marker == lastwords.PythonTraceback || marker != "" && time.Since(t.crashed) > aftermath
-	if crashed {
-		t.crashed = time.Now()
+	before, _ := t.scanner.Crash()
+	for piece := range slices.Chunk(text, keep) { // the scanner holds on to some pieces
+		t.scanner.Scan(string(piece), now)
 	}
-	if len(t.data) > 2*tailSize {
-		t.data = t.data[:copy(t.data, t.data[len(t.data)-tailSize-1:])]
+	if len(t.end) > 2*keep {
+		t.end = t.end[:copy(t.end, t.end[len(t.end)-keep:])]
 	}
+	t.end = append(t.end, text[max(0, len(text)-keep):]...)
+	began, _ := t.scanner.Crash()
 	t.mu.Unlock()
-	if crashed && t.OnCrash != nil {
+	if began.After(before) && t.OnCrash != nil {
 		t.OnCrash()
 	}
 	return len(text), nil
 }
 
-// beginsCrash returns a marker that ends after old, the length of what has been searched before.
-func beginsCrash(data []byte, old int) string {
-	for _, marker := range lastwords.CrashMarkers {
-		if marker != lastwords.PythonTraceback { // torch puts a label before Python's
-			if old < len(marker) && bytes.HasPrefix(data, []byte(marker)) {
-				return marker
-			}
-			marker = "\n" + marker
-		}
-		if bytes.Contains(data[max(0, old-len(marker)+1):], []byte(marker)) {
-			return marker
-		}
+// Exited takes the status, as a shell shows it, of a process that has ended by itself. Python ends with 1 after an
+// uncaught exception, with 120 if it then cannot flush, or by a signal if it crashes on the way out. After any other
+// status, a traceback that many lines followed had been handled, and those lines were not an exit hook's.
+func (t *Tail) Exited(status int) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if status != 1 && status < 120 || status == 128+int(syscall.SIGKILL) {
+		t.scanner.Caught()
 	}
-	return ""
 }
 
-// Read returns the tail, and when its crash report began if it ends with one.
+// Read returns at most 16 KiB from the end of the stream, and when its crash report began if it ends in a crash.
+// If the report is no longer in that end, its last words come first.
 func (t *Tail) Read() (tail string, crashed time.Time) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	data := t.data
-	if len(data) > tailSize {
-		data = data[len(data)-tailSize:]
-		if _, whole, found := bytes.Cut(data, []byte("\n")); found && len(whole) > 0 {
-			data = whole
-		}
-	}
-	if tail = string(data); !t.crashed.IsZero() && lastwords.EndsInCrash(tail) {
-		crashed = t.crashed
-	}
-	return tail, crashed
+	crashed, _ = t.scanner.Crash()
+	return t.scanner.Excerpt(string(t.end)), crashed
 }
 
 // Activity is a tap that notes when its streams last had something to say.
