@@ -117,6 +117,12 @@ def test_a_trace_shows_tasks(muster):
     assert seen["job"][-1]["args"]["lines"][0].startswith("the driver")
 
 
+def test_a_trace_that_nobody_reads_does_not_keep_the_job(muster):
+    os.mkfifo("trace.json")
+    [line] = muster.run("run", "-n", 2, "--trace", "trace.json", "true").said
+    assert "the trace is not whole" in line
+
+
 def test_a_manifest_probes_the_port_of_its_command(muster):
     manifest = "manifest", "--image", "trainer", "--", "serve", "-n", 2
     assert "Probe" not in muster.run(*manifest).stdout

@@ -2,6 +2,7 @@
 
 import os
 import random
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -111,6 +112,21 @@ def test_a_full_disk_is_reported_and_the_job_runs_to_its_end(muster):
 def test_a_log_that_cannot_grow_is_reported(muster):
     job = muster.spawn("sh", "-c", "trap '' XFSZ; ulimit -f 8; exec muster run --log-dir logs seq 100000").wait(125)
     assert "cannot write the log of rank 0" in job.said[0] and len(job.lines) == 100000
+
+
+@pytest.mark.parametrize("program", ["sleep 600", "yes"])
+def test_a_log_that_blocks_holds_up_neither_other_ranks_nor_a_signal(muster, program):
+    script = f"""
+        case $MUSTER_ATTEMPT$RANK in
+        00) mkdir logs/$MUSTER_JOB/attempt-1; mkfifo logs/$MUSTER_JOB/attempt-1/rank-0.log; exit 1;;
+        10) touch begun; exec {program};;
+        11) until [ -e begun ]; do sleep 0.01; done; seq 100000; echo through; exec sleep 600;;
+        esac
+    """
+    job = muster.start("run", "-n", 2, "--log-dir", "logs", "--max-restarts", 1, "--grace", 1, "sh", "-c", script)
+    job.expect("through")
+    job.signal(signal.SIGTERM)
+    job.wait(143)
 
 
 def test_a_closed_pipe_ends_the_job(muster):
