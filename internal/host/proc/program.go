@@ -116,7 +116,8 @@ func firstLine(path string) string {
 	return strings.TrimSuffix(string(line), "\n")
 }
 
-// Libraries lists the shared libraries that a command's program asks for.
+// Libraries lists the shared libraries that a command's program asks for. It reads the program, which may be on a
+// hung mount, so no loop may call it.
 func Libraries(c job.Command) []string {
 	path, failure := lookPath(c)
 	if failure != nil {
