@@ -18,8 +18,8 @@ import (
 // the task ends.
 type Group struct {
 	group *world.Group
-	hold  *worldHold
-	owner bool // Close releases the hold
+	ref   *worldRef
+	owner bool // Close releases ref
 }
 
 // Name is the name that the group was made with, or "world".
@@ -45,7 +45,7 @@ func (g *Group) Barrier(ctx context.Context) error {
 // Split is a collective that parts the group. It returns the group of the members that gave the same color, ordered
 // by key and then by rank. A member that gives a negative color gets nil.
 func (g *Group) Split(ctx context.Context, name string, color, key int) (*Group, error) {
-	if g.hold.released.Load() {
+	if g.ref.released.Load() {
 		return nil, ErrClosed
 	}
 	part, err := g.group.Split(ctx, name, color, key)
@@ -97,7 +97,7 @@ func (g *Group) Lookup(name string) (group *Group, found bool) {
 // called again.
 func (g *Group) Close() error {
 	if g.owner {
-		g.hold.release()
+		g.ref.release()
 	} else {
 		g.group.Forget()
 	}
@@ -108,11 +108,11 @@ func (g *Group) derive(part *world.Group) *Group {
 	if part == nil {
 		return nil
 	}
-	return &Group{group: part, hold: g.hold}
+	return &Group{group: part, ref: g.ref}
 }
 
 func (g *Group) do(ctx context.Context, call func(*collective.Group) error) error {
-	if g.hold.released.Load() {
+	if g.ref.released.Load() {
 		return ErrClosed
 	}
 	opened, err := g.group.Open(ctx)

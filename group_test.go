@@ -148,7 +148,8 @@ func TestNamedGroups(t *testing.T) {
 		errs = append(errs, err, members("tp", r%2+2, r%2))
 
 		rest, err := world.Split(ctx, "rest", min(r-1, 0), -r)
-		if errs = append(errs, err); r > 0 {
+		errs = append(errs, err)
+		if r > 0 {
 			errs = append(errs, members("rest", 3, 2, 1))
 		} else if rest != nil {
 			errs = append(errs, errors.New("a negative color gave a group"))

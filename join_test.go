@@ -28,7 +28,8 @@ func startJoining(ctx context.Context, t *testing.T, rank, size int, addr string
 		result <- joining{world, err}
 	})
 	t.Cleanup(func() {
-		if call.Wait(); world != nil {
+		call.Wait()
+		if world != nil {
 			world.Close()
 		}
 	})

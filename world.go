@@ -40,41 +40,41 @@ func Join(ctx context.Context, rank, size int, addr string) (*Group, error) {
 	if err != nil {
 		return nil, fmt.Errorf("muster.Join as rank %d, with rank 0 at %s: %w", rank, addr, publicError(err))
 	}
-	return hold(w).listening(ctx)
+	return newRef(w).listening(ctx)
 }
 
 // The worlds that this process is in.
 var worlds = struct {
 	joining chan struct{} // holds a token while Init finds one
 	sync.Mutex
-	holds []*worldHold // oldest first
+	refs []*worldRef // oldest first
 }{joining: make(chan struct{}, 1)}
 
-// worldHold is one caller's share in a world.
-type worldHold struct {
+// worldRef is one caller's share in a world.
+type worldRef struct {
 	world    *world.World
 	released atomic.Bool
 }
 
-func hold(w *world.World) *Group {
+func newRef(w *world.World) *Group {
 	worlds.Lock()
 	defer worlds.Unlock()
-	return holdLocked(w)
+	return newRefLocked(w)
 }
 
-func holdLocked(w *world.World) *Group {
-	h := &worldHold{world: w}
-	worlds.holds = append(worlds.holds, h)
-	return &Group{group: w.All(), hold: h, owner: true}
+func newRefLocked(w *world.World) *Group {
+	h := &worldRef{world: w}
+	worlds.refs = append(worlds.refs, h)
+	return &Group{group: w.All(), ref: h, owner: true}
 }
 
-func (h *worldHold) release() {
+func (h *worldRef) release() {
 	if h.released.Swap(true) {
 		return
 	}
 	worlds.Lock()
-	worlds.holds = slices.DeleteFunc(worlds.holds, func(other *worldHold) bool { return other == h })
-	shared := slices.ContainsFunc(worlds.holds, func(other *worldHold) bool { return other.world == h.world })
+	worlds.refs = slices.DeleteFunc(worlds.refs, func(other *worldRef) bool { return other == h })
+	shared := slices.ContainsFunc(worlds.refs, func(other *worldRef) bool { return other.world == h.world })
 	worlds.Unlock()
 	if !shared {
 		h.world.Close()
@@ -90,9 +90,9 @@ func share(ctx context.Context) (*Group, error) {
 		return nil, context.Cause(ctx)
 	}
 	worlds.Lock()
-	if len(worlds.holds) > 0 {
+	if len(worlds.refs) > 0 {
 		defer worlds.Unlock()
-		return holdLocked(worlds.holds[0].world), nil
+		return newRefLocked(worlds.refs[0].world), nil
 	}
 	worlds.Unlock()
 
@@ -100,7 +100,7 @@ func share(ctx context.Context) (*Group, error) {
 	if err != nil {
 		return nil, publicError(err)
 	}
-	return hold(w), nil
+	return newRef(w), nil
 }
 
 func (g *Group) listening(ctx context.Context) (*Group, error) {

@@ -1,4 +1,4 @@
-// The C face of muster's collectives. It ships with the Python package, and changes in step with it.
+// The C interface to muster's collectives. It ships with the Python package, and changes in step with it.
 //
 // A string that a function returns is JSON, and is the caller's to free(). An error is an object with Kind, Message,
 // Rank, ExitCode and Ranks, as in the agent's protocol. No function may be called in a child forked after loading.

@@ -1,4 +1,4 @@
-// Go's runtime takes the process for its own when it starts. This file undoes what the library can do without.
+// Go's runtime changes settings of the whole process when it starts. This file undoes what the library can do without.
 
 #include <signal.h>
 #include <stddef.h>

@@ -129,11 +129,11 @@ func TestAveragesMatchExactArithmetic(t *testing.T) {
 	onEachNetwork(t, func(t *testing.T, n network) {
 		for _, size := range []int{1, 2, 3, 4, 7} {
 			w, r := newWorld(t, size, n), rand.New(rand.NewPCG(uint64(size), uint64(len(n.name))))
-			machines := w.machines(w.endpoints[0].World().ranks)
+			hosts := w.hosts(w.endpoints[0].World().ranks)
 			for typ := range reduce.Float64 + 1 {
 				inputs := extremeInputs(r, typ, size, size*(1+r.IntN(30)))
 				got := w.averageEveryWay(typ, inputs, r.IntN(size))
-				if err := checkAverages(typ, inputs, got, serially(inputs, machines, typ, reduce.Average)); err != nil {
+				if err := checkAverages(typ, inputs, got, serially(inputs, hosts, typ, reduce.Average)); err != nil {
 					t.Fatalf("%v on %d ranks: %v", typ, size, err)
 				}
 				if size != 3 {
@@ -177,16 +177,16 @@ func TestAveragesOfManyRanks(t *testing.T) {
 	r := rand.New(rand.NewPCG(1, 1))
 	for typ := range reduce.Float64 + 1 {
 		for _, n := range []int{255, 256, 1025} {
-			inputs, oneMachine := extremeInputs(r, typ, n, 16), make([]string, n)
+			inputs, oneHost := extremeInputs(r, typ, n, 16), make([]string, n)
 			wideType, growth := typ.Wide()
 			var wide [][]byte
 			for rank, input := range inputs {
 				wide = append(wide, make([]byte, len(input)*growth))
 				reduce.Widen(typ, wide[rank], input, n)
 			}
-			plain := serially(inputs, oneMachine, typ, reduce.Average)
+			plain := serially(inputs, oneHost, typ, reduce.Average)
 			got := slices.Clone(plain)
-			reduce.Narrow(typ, got, serially(wide, oneMachine, wideType, reduce.Sum), n)
+			reduce.Narrow(typ, got, serially(wide, oneHost, wideType, reduce.Sum), n)
 			if err := checkAverages(typ, inputs, got, plain); err != nil {
 				t.Errorf("%v on %d ranks: %v", typ, n, err)
 			}

@@ -23,11 +23,11 @@ type call struct {
 	element reduce.Type
 	op      reduce.Op
 
-	// What a wait needs to know.
-	watched   []*link // whose failures end it
-	owed      []*link // who must still send in this round
-	blockedOn *link   // who must make room, if that is the wait
-	owedNext  []*link // who cannot finish before this rank goes on, and should have sent by then
+	// The links that a wait depends on.
+	watched     []*link // a failure of any of these ends it
+	pending     []*link // these have yet to send in this round
+	blockedOn   *link   // this one is too full to write to, if the wait is for that
+	pendingNext []*link // these are read in the next step, so they too should have sent by now
 }
 
 func (c *call) String() string {
@@ -47,7 +47,8 @@ func (c *call) String() string {
 // send returns once the frame has left this process.
 func (c *call) send(l *link, payload []byte) *Error {
 	// A long call that never has to sleep must still notice its context.
-	if c.sent++; c.sent%16 == 0 && c.interrupted() {
+	c.sent++
+	if c.sent%16 == 0 && c.interrupted() {
 		return c.interruption()
 	}
 	taken, flushed := l.write(&c.header, payload)
@@ -55,7 +56,7 @@ func (c *call) send(l *link, payload []byte) *Error {
 		return nil
 	}
 	l.connect()
-	c.owed, c.blockedOn = nil, l
+	c.pending, c.blockedOn = nil, l
 	err := c.await(func() bool {
 		if taken {
 			return l.flush()
@@ -67,16 +68,16 @@ func (c *call) send(l *link, payload []byte) *Error {
 	return err
 }
 
-// receive returns the payload of the next frame from owed[0], which the caller must release at once. The rest of owed
-// are those from whom it will receive next. A negative length accepts any.
-func (c *call) receive(owed []*link, length int) ([]byte, *Error) {
-	l, stream := owed[0], &c.header.Stream
+// receive returns the payload of the next frame from pending[0], which the caller must release at once. The
+// rest of pending are the links that it will read next. A negative length accepts any.
+func (c *call) receive(pending []*link, length int) ([]byte, *Error) {
+	l, stream := pending[0], &c.header.Stream
 	h, payload := l.take(stream, c.endpoint.spins())
 	for h == nil {
-		for _, l := range owed {
+		for _, l := range pending {
 			l.connect()
 		}
-		c.owed = owed
+		c.pending = pending
 		if err := c.await(func() bool { return l.has(stream) }); err != nil {
 			return nil, err
 		}
@@ -89,11 +90,11 @@ func (c *call) receive(owed []*link, length int) ([]byte, *Error) {
 	return payload, nil
 }
 
-func (c *call) receiveInto(owed []*link, dst []byte) *Error {
-	payload, err := c.receive(owed, len(dst))
+func (c *call) receiveInto(pending []*link, dst []byte) *Error {
+	payload, err := c.receive(pending, len(dst))
 	if err == nil {
 		copy(dst, payload)
-		owed[0].release()
+		pending[0].release()
 	}
 	return err
 }
@@ -112,10 +113,11 @@ func (c *call) fail(err *Error) error {
 			c.endpoint.keepFailed(g, epoch)
 			c.endpoint.wake(nil)
 			if err.Reason != Closed { // the others see the links close
-				c.endpoint.post(g.others, &c.header.Stream, frame.Failure, notice{Call: c.number, Error: c.forPeers(err)})
+				message := control{Call: c.number, Error: c.forPeers(err)}
+				c.endpoint.sendControl(g.others, &c.header.Stream, frame.Failure, message)
 			}
-			if err.Namesake != 0 {
-				c.failNamesake(err)
+			if err.OtherGroup != 0 {
+				c.failBothGroups(err)
 			}
 			return err
 		}

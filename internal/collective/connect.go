@@ -19,14 +19,14 @@ import (
 	"github.com/muster/muster/internal/store/acl"
 )
 
-// A card is what a rank publishes about itself.
-type card struct {
+// An address is what a rank publishes about itself.
+type address struct {
 	Port   int
 	Socket string   // abstract; empty if the rank shares no memory
 	Kernel string   // ranks under one kernel compete for its CPUs
 	CPUs   *big.Int // a bit for each that it may run on
-	// Machine only suggests which ranks can share memory. The proof is reaching Socket.
-	Machine string
+	// Ranks in one Namespace try Socket first, and use TCP if they cannot reach it.
+	Namespace string
 }
 
 // connectState settles which connection a link gets when both sides dial at once: that of the lower rank.
@@ -35,21 +35,22 @@ type connectState uint8
 const (
 	unconnected connectState = iota
 	dialing
-	greeting // dialing, and far enough that the peer may already be using the connection
+	handshaking // dialing, and far enough that the peer may already be using the connection
 	connected
 )
 
-func (e *Endpoint) cardKey(rank int) string {
+func (e *Endpoint) addressKey(rank int) string {
 	return fmt.Sprintf("collective/%d/%d", e.config.Generation, rank)
 }
 
 func (e *Endpoint) listen(ctx context.Context) error {
-	kernel, machine, err := identifyMachine()
+	kernel, namespace, err := identifyKernel()
 	if err != nil {
 		return err
 	}
-	e.card = card{Kernel: kernel, Machine: machine + e.config.machine, CPUs: cmp.Or(e.config.cpus, allowedCPUs())}
-	e.judgeCrowding()
+	cpus := cmp.Or(e.config.cpus, allowedCPUs())
+	e.address = address{Kernel: kernel, Namespace: namespace + e.config.namespace, CPUs: cpus}
+	e.checkOversubscription()
 	e.reserveDescriptors()
 
 	host, listen := e.config.Hosts[e.config.Rank], e.config.Listen
@@ -63,19 +64,19 @@ func (e *Endpoint) listen(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	e.card.Port = listener.Addr().(*net.TCPAddr).Port
+	e.address.Port = listener.Addr().(*net.TCPAddr).Port
 	e.serve(listener)
 
 	if !e.config.ForceTCP {
-		e.card.Socket = "@muster-" + rand.Text()
-		if listener, err = net.Listen("unix", e.card.Socket); err != nil {
+		e.address.Socket = "@muster-" + rand.Text()
+		if listener, err = net.Listen("unix", e.address.Socket); err != nil {
 			return err
 		}
 		e.serve(listener)
 	}
-	e.spare, _ = os.Open(os.DevNull) // only a precaution
-	value, _ := json.Marshal(e.card) // plain data
-	return e.config.Store.Set(ctx, e.cardKey(e.config.Rank), value)
+	e.spare, _ = os.Open(os.DevNull)    // links work without it
+	value, _ := json.Marshal(e.address) // plain data
+	return e.config.Store.Set(ctx, e.addressKey(e.config.Rank), value)
 }
 
 func (e *Endpoint) serve(listener net.Listener) {
@@ -84,12 +85,12 @@ func (e *Endpoint) serve(listener net.Listener) {
 		_ = listener.Close()
 	})
 	e.spawn(func() {
-		for lobby := acl.NewLimiter(acl.MaxHandshakes, acl.HandshakeGrace); ; {
+		for limiter := acl.NewLimiter(acl.MaxHandshakes, acl.HandshakeGrace); ; {
 			socket, err := listener.Accept()
 			e.reserveDescriptors()
 			if err == nil {
-				lobby.Admit(socket)
-				e.workers.Go(func() { e.answer(socket, lobby) })
+				limiter.Admit(socket)
+				e.workers.Go(func() { e.answer(socket, limiter) })
 			} else if !e.pause(50 * time.Millisecond) { // out of descriptors, perhaps
 				return
 			}
@@ -97,8 +98,8 @@ func (e *Endpoint) serve(listener net.Listener) {
 	})
 }
 
-// hold ties a socket to the endpoint's life, until the returned function closes it.
-func (e *Endpoint) hold(socket net.Conn) (drop func()) {
+// closeWithEndpoint closes a socket when the endpoint closes, or when drop is called.
+func (e *Endpoint) closeWithEndpoint(socket net.Conn) (drop func()) {
 	stop := context.AfterFunc(e.ctx, func() { _ = socket.Close() })
 	return func() {
 		stop()
@@ -106,15 +107,15 @@ func (e *Endpoint) hold(socket net.Conn) (drop func()) {
 	}
 }
 
-func (e *Endpoint) answer(socket net.Conn, lobby *acl.Limiter) {
-	defer e.hold(socket)()
+func (e *Endpoint) answer(socket net.Conn, limiter *acl.Limiter) {
+	defer e.closeWithEndpoint(socket)()
 	_ = socket.SetDeadline(time.Now().Add(time.Minute))
-	s, err := e.greet(socket, -1)
-	if !lobby.Release(socket) || err != nil {
-		return // a stranger, or else the dialer reports it
+	s, err := e.handshake(socket, -1)
+	if !limiter.Release(socket) || err != nil {
+		return // if the dialer is a rank, it reports the failure
 	}
 	l := e.links[s.peer]
-	if !l.accepts() {
+	if !l.claimForPeer() {
 		_, _ = socket.Write([]byte{refused})
 		return
 	}
@@ -123,7 +124,8 @@ func (e *Endpoint) answer(socket net.Conn, lobby *acl.Limiter) {
 	}
 }
 
-func (l *link) accepts() bool {
+// claimForPeer reports whether the connection that the peer dialed is the one to keep.
+func (l *link) claimForPeer() bool {
 	l.reading.Lock()
 	defer l.reading.Unlock()
 	if l.state == connected || l.state != unconnected && l.endpoint.config.Rank < l.rank {
@@ -147,10 +149,10 @@ func (l *link) enter(state connectState) bool {
 // maxLookUps of addresses are under way at once, since the store limits a client's waits.
 const maxLookUps = 1024
 
-func (l *link) fetchCard() {
-	e, c := l.endpoint, new(card)
-	e.lookUps <- struct{}{} // those under way end with the endpoint
-	value, err := e.config.Store.Get(e.ctx, e.cardKey(l.rank))
+func (l *link) fetchAddress() {
+	e, c := l.endpoint, new(address)
+	e.lookUps <- struct{}{} // Close frees the slots, by ending the reads that hold them
+	value, err := e.config.Store.Get(e.ctx, e.addressKey(l.rank))
 	<-e.lookUps
 	if err == nil {
 		err = json.Unmarshal(value, c)
@@ -160,9 +162,9 @@ func (l *link) fetchCard() {
 		return
 	}
 	c.CPUs = cmp.Or(c.CPUs, new(big.Int))
-	l.card.Store(c)
-	if c.Kernel == e.card.Kernel {
-		e.judgeCrowding()
+	l.address.Store(c)
+	if c.Kernel == e.address.Kernel {
+		e.checkOversubscription()
 	}
 	e.wake(nil)
 }
@@ -171,8 +173,8 @@ func (l *link) fetchCard() {
 func (l *link) connect() { l.dialOnce.Do(func() { l.endpoint.spawn(l.keepDialing) }) }
 
 func (l *link) keepDialing() {
-	l.fetchCard()
-	for l.card.Load() != nil && l.enter(dialing) {
+	l.fetchAddress()
+	for l.address.Load() != nil && l.enter(dialing) {
 		if !errors.Is(l.dial(), errRefused) || !l.enter(dialing) {
 			return
 		}
@@ -184,7 +186,7 @@ func (l *link) keepDialing() {
 }
 
 func (l *link) dial() (err error) {
-	e, c := l.endpoint, l.card.Load()
+	e, c := l.endpoint, l.address.Load()
 	var dialer net.Dialer
 	var socket net.Conn
 	drop := func() {}
@@ -196,24 +198,24 @@ func (l *link) dial() (err error) {
 		drop()
 	}()
 	e.reserveDescriptors()
-	if c.Machine == e.card.Machine && c.Socket != "" && e.card.Socket != "" {
+	if c.Namespace == e.address.Namespace && c.Socket != "" && e.address.Socket != "" {
 		socket, _ = dialer.DialContext(e.ctx, "unix", c.Socket)
 	}
 	if socket == nil {
-		address := net.JoinHostPort(e.config.Hosts[l.rank], strconv.Itoa(c.Port))
-		if socket, err = dialer.DialContext(e.ctx, "tcp", address); err != nil {
+		target := net.JoinHostPort(e.config.Hosts[l.rank], strconv.Itoa(c.Port))
+		if socket, err = dialer.DialContext(e.ctx, "tcp", target); err != nil {
 			return err
 		}
 	}
-	drop = e.hold(socket)
-	if !l.enter(greeting) {
+	drop = e.closeWithEndpoint(socket)
+	if !l.enter(handshaking) {
 		return nil
 	}
-	s, err := e.greet(socket, l.rank)
+	s, err := e.handshake(socket, l.rank)
 	if err != nil {
 		return err
 	}
-	return s.awaitAnswer(l)
+	return s.awaitAccept(l)
 }
 
 // connectFailed records why there is no connection, as the failure of this rank or as the loss of the peer.
@@ -238,8 +240,8 @@ func (l *link) localFailure() error {
 	return l.localErr
 }
 
-// sharedChunk is the largest payload of the link if it is shared memory. Teams take ranks with different hosts to be on
-// different machines, though one machine may have several addresses.
+// sharedChunk is the largest payload of the link if it is shared memory. One host may have two IP addresses.
+// Layouts then count it as two, and send frames of the size for TCP between them.
 func (l *link) sharedChunk() int {
 	e := l.endpoint
 	if e.config.Hosts[l.rank] != e.config.Hosts[e.config.Rank] {
@@ -254,7 +256,7 @@ func (l *link) install(conn frame.Conn, maxPayload int, shared bool) {
 	l.conn, l.maxPayload, l.shared, l.state = conn, maxPayload, shared, connected
 	l.reading.Unlock()
 	l.writing.Unlock()
-	l.deliver(0)
+	l.flushControl(0)
 	l.endpoint.wake(nil)
-	l.endpoint.callCourier()
+	l.endpoint.wakeControlSender()
 }

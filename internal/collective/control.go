@@ -9,51 +9,53 @@ import (
 	"github.com/muster/muster/internal/collective/frame"
 )
 
-// A notice is the payload of a Failure, Waiting or Namesake frame.
-type notice struct {
+// A control message is the payload of a Failure, Waiting or OtherMembers frame.
+type control struct {
 	Error   *Error
 	Call    uint64 // the number of the call that failed
 	Missing []int
 }
 
-// maxNotices of one peer are kept.
-const maxNotices = 1 << 16
+// maxControls is how many control messages of one peer are kept.
+const maxControls = 1 << 16
 
-type noticeKey struct {
+type controlKey struct {
 	epoch, group uint64
 	kind         frame.Kind
 }
 
-// note keeps a notice that has come, in place of any earlier one like it.
-func (l *link) note(h *frame.Header, payload []byte) {
-	var n notice
+// recordControl keeps a control message that has come, in place of any earlier one like it.
+func (l *link) recordControl(h *frame.Header, payload []byte) {
+	var n control
 	if json.Unmarshal(payload, &n) != nil {
 		return
 	}
-	if l.notices == nil {
-		l.notices = map[noticeKey]notice{}
+	if l.controls == nil {
+		l.controls = map[controlKey]control{}
 	}
 	epoch := l.endpoint.epoch.Load()
-	maps.DeleteFunc(l.notices, func(k noticeKey, _ notice) bool { return k.epoch < epoch })
-	switch key := (noticeKey{h.Epoch, h.Group, h.Kind}); {
+	maps.DeleteFunc(l.controls, func(k controlKey, _ control) bool { return k.epoch < epoch })
+	switch key := (controlKey{h.Epoch, h.Group, h.Kind}); {
 	case n.Error == nil && len(n.Missing) == 0: // the wait is over
-		delete(l.notices, key)
-	case len(l.notices) >= maxNotices:
-		l.ended = fmt.Errorf("it has told of more than %d groups that have failed or are held up", maxNotices)
+		delete(l.controls, key)
+	case len(l.controls) >= maxControls:
+		l.ended = fmt.Errorf("it has told of more than %d groups that have failed or are held up", maxControls)
 	default:
-		l.notices[key] = n
+		l.controls[key] = n
 	}
 }
 
-func (l *link) notice(s *frame.Stream, kind frame.Kind) notice {
+func (l *link) control(s *frame.Stream, kind frame.Kind) control {
 	l.reading.Lock()
 	defer l.reading.Unlock()
-	return l.notices[noticeKey{s.Epoch, s.Group, kind}]
+	return l.controls[controlKey{s.Epoch, s.Group, kind}]
 }
 
-// post sends a notice to each link without waiting. Where there is no room, or no connection yet, the courier takes over.
-func (e *Endpoint) post(links []*link, s *frame.Stream, kind frame.Kind, n notice) {
-	p := &parcel{header: frame.Header{Stream: frame.Stream{Epoch: s.Epoch, Group: s.Group, Kind: kind}}, payload: n.encode()}
+// sendControl sends a control message to each link without waiting. Where there is no room, or no connection yet,
+// runControlSender takes over.
+func (e *Endpoint) sendControl(links []*link, s *frame.Stream, kind frame.Kind, n control) {
+	p := &queuedFrame{payload: n.encode()}
+	p.header.Stream = frame.Stream{Epoch: s.Epoch, Group: s.Group, Kind: kind}
 	for _, l := range links {
 		l.writing.Lock()
 		for len(l.outbox) > 0 && l.outbox[0].header.Epoch < s.Epoch && l.conn == nil {
@@ -61,13 +63,13 @@ func (e *Endpoint) post(links []*link, s *frame.Stream, kind frame.Kind, n notic
 		}
 		l.outbox = append(l.outbox, p)
 		l.writing.Unlock()
-		l.deliver(0)
+		l.flushControl(0)
 	}
-	e.callCourier()
+	e.wakeControlSender()
 }
 
 // encode abridges what would not fit in the smallest frame.
-func (n notice) encode() []byte {
+func (n control) encode() []byte {
 	const ranks, text = 512, 1500 // JSON may take 6 bytes for one
 	n.Missing = n.Missing[:min(len(n.Missing), ranks)]
 	if e := n.Error; e != nil {
@@ -79,8 +81,8 @@ func (n notice) encode() []byte {
 	return payload
 }
 
-// deliver sends the outbox, and word of the epoch if that is news. It reports whether there is no need to try again.
-func (l *link) deliver(epoch uint64) bool {
+// flushControl sends the outbox, and the epoch if the peer has not been told. It reports whether that is done.
+func (l *link) flushControl(epoch uint64) bool {
 	l.writing.Lock()
 	defer l.writing.Unlock()
 	if l.conn == nil || l.lost.Load() != nil {
@@ -108,26 +110,26 @@ func (l *link) emptyOutbox() bool {
 	return true
 }
 
-func (e *Endpoint) callCourier() {
+func (e *Endpoint) wakeControlSender() {
 	select {
-	case e.mail <- struct{}{}:
+	case e.controlPending <- struct{}{}:
 	default:
 	}
 }
 
-// courier sends what no call waits to send. It rests between rounds, so that a stream of short tasks costs a frame
-// now and then, not one per task.
-func (e *Endpoint) courier() {
+// runControlSender sends what no call waits to send. It pauses between rounds, so that a stream of short tasks costs
+// a frame now and then, not one per task.
+func (e *Endpoint) runControlSender() {
 	const shortest, longest = 10 * time.Millisecond, 250 * time.Millisecond
 	for rest := shortest; ; {
 		select {
 		case <-e.ctx.Done():
 			return
-		case <-e.mail:
+		case <-e.controlPending:
 		}
 		done := true
 		for _, l := range e.links {
-			if l != nil && !l.deliver(e.epoch.Load()) {
+			if l != nil && !l.flushControl(e.epoch.Load()) {
 				done = false
 			}
 		}
@@ -135,7 +137,7 @@ func (e *Endpoint) courier() {
 			rest = shortest
 		} else {
 			rest = min(2*rest, longest)
-			e.callCourier()
+			e.wakeControlSender()
 		}
 		if !e.pause(rest) {
 			return

@@ -8,21 +8,21 @@
 // frames of bounded size, each labelled with its stream: epoch, group and tag.
 //
 // No goroutine stands between a call and its link. The call reads the link itself, uses its own frames where they lie,
-// and sets aside those of other streams, so streams never wait for each other. No stream runs more than a few frames
-// ahead of its reader, so what is set aside does not grow with a message.
+// and moves those of other streams to the link's unexpected-frame queue, so streams never wait for each other. No stream
+// runs more than a few frames ahead of its reader, so that queue does not grow with a message.
 //
 // # Algorithms
 //
-// The ranks of one machine form a team, and so do the leaders, each machine's first rank. Within a team every rank
+// The ranks of one host form a full mesh, and so do the leaders, each host's first rank. Within a full mesh every rank
 // talks directly to every other, in rounds of one frame each way. Small reductions send everything to everyone; large
 // ones give each rank a share to reduce. Either way elements are combined in rank order, so the result depends only on
-// the inputs and on which ranks share a machine. A group that spans machines works within each machine, then among the
-// leaders, so that data crosses the network once per machine.
+// the inputs and on which ranks share a host. A group that spans hosts works within each host, then among the leaders,
+// so that data crosses the network once per host, and a rank reads from the store only the addresses that it dials.
 //
 // Whatever the operation, a collective's first frames follow the same pattern, and each frame describes its call.
 // Calls that differ therefore meet and fail rather than wait for each other, and no rank finishes a collective before
-// all have begun it. Ranks that give one name to different lists of members find out from the frames that they have
-// set aside.
+// all have begun it. Ranks that give one name to different lists of members find out from their unexpected
+// frames.
 //
 // # Waiting
 //
@@ -33,6 +33,7 @@
 // # Failure
 //
 // Any error, a bad argument included, fails the group on this rank until the epoch ends, and the other members are told
-// the original cause. A new epoch starts every group afresh: frames of earlier epochs are dropped, and since frames are
-// written whole or not at all, a link survives a call that stops half-way.
+// the original cause. If that is a rank's own lack of a resource, they are told that they have lost it, so that the
+// job's verdict blames it and not them. A new epoch starts every group afresh: frames of earlier epochs are dropped,
+// and since frames are written whole or not at all, a link survives a call that stops half-way.
 package collective

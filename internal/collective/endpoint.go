@@ -31,7 +31,7 @@ type Config struct {
 	// Generation counts the endpoints that this rank has opened before on the same Store, which still holds their
 	// addresses. Only endpoints of one generation meet.
 	Generation int
-	// Hosts has each rank's IP address, the same list on every rank. Ranks with one address count as one machine.
+	// Hosts has each rank's IP address, the same list on every rank. Ranks with one address count as one host.
 	// Nil means that all are on loopback.
 	Hosts []string
 	// Listen opens a TCP listener on host, which is empty for all interfaces. Nil takes any free port.
@@ -46,39 +46,39 @@ type Config struct {
 	// OnFinish, if set, is called at the end of each call that succeeds, on its goroutine.
 	OnFinish func()
 
-	// These let tests pretend to be elsewhere.
-	machine string
-	cpus    *big.Int
+	// Tests set these to simulate several hosts.
+	namespace string
+	cpus      *big.Int
 }
 
 // Endpoint is one rank's end of all its links. Its methods may be called from any goroutine.
 type Endpoint struct {
-	config     Config
-	card       card
-	links      []*link     // by world rank; nil for this rank
-	localChunk int         // the largest payload in shared memory
-	crowded    atomic.Bool // ranks outnumber CPUs
-	rivals     rivals
-	spare      *os.File // see localFailure
+	config         Config
+	address        address
+	links          []*link     // by world rank; nil for this rank
+	localChunk     int         // the largest payload in shared memory
+	oversubscribed atomic.Bool // ranks outnumber CPUs
+	yielder        yielder
+	spare          *os.File // a descriptor to give up when none is left; see call.localFailure
 
 	// Twice the number of the running task, plus one once it has ended.
 	epoch       atomic.Uint64
 	abortsBelow atomic.Uint64 // no epoch from here on is in aborts
 	closed      atomic.Bool
 
-	ctx       context.Context // ends the goroutines below
-	cancel    context.CancelFunc
-	workers   sync.WaitGroup
-	mail      chan struct{} // wakes the courier
-	lookUps   chan struct{} // holds one for each that is under way
-	closeOnce sync.Once
+	ctx            context.Context // ends the goroutines below
+	cancel         context.CancelFunc
+	workers        sync.WaitGroup
+	controlPending chan struct{} // wakes the control sender
+	lookUps        chan struct{} // holds one for each that is under way
+	closeOnce      sync.Once
 
-	mu       sync.Mutex // taken after a link's locks, never before
-	groups   map[uint64]weak.Pointer[Group]
-	failed   []*Group // in this epoch
-	aborts   map[uint64]error
-	sleeping []*sleeper
-	idle     []*sleeper
+	mu      sync.Mutex // taken after a link's locks, never before
+	groups  map[uint64]weak.Pointer[Group]
+	failed  []*Group // in this epoch
+	aborts  map[uint64]error
+	waiting []*waiter
+	idle    []*waiter
 }
 
 // Open starts listening and publishes this rank's address. It waits for no other rank.
@@ -96,12 +96,12 @@ func Open(ctx context.Context, config Config) (*Endpoint, error) {
 	}
 
 	e := &Endpoint{
-		config:  config,
-		links:   make([]*link, config.Size),
-		mail:    make(chan struct{}, 1),
-		lookUps: make(chan struct{}, maxLookUps),
-		groups:  map[uint64]weak.Pointer[Group]{},
-		aborts:  map[uint64]error{},
+		config:         config,
+		links:          make([]*link, config.Size),
+		controlPending: make(chan struct{}, 1),
+		lookUps:        make(chan struct{}, maxLookUps),
+		groups:         map[uint64]weak.Pointer[Group]{},
+		aborts:         map[uint64]error{},
 	}
 	e.ctx, e.cancel = context.WithCancel(context.Background())
 	perHost, most := map[string]int{}, 0
@@ -118,12 +118,12 @@ func Open(ctx context.Context, config Config) (*Endpoint, error) {
 			e.Close()
 			return nil, fmt.Errorf("opening rank %d for collectives: %w", config.Rank, err)
 		}
-		e.workers.Go(e.courier)
+		e.workers.Go(e.runControlSender)
 	}
 	return e, nil
 }
 
-// localChunk shrinks as a machine's ranks grow in number, since each pair of them has its own memory.
+// localChunk shrinks as a host's ranks grow in number, since each pair of them has its own memory.
 func localChunk(ranksPerHost int) int {
 	const largest, smallest, perRank = 128 << 10, 16 << 10, 1 << 20
 	chunk := largest
@@ -158,7 +158,7 @@ func (e *Endpoint) advance(epoch uint64) {
 	}
 	e.mu.Unlock()
 	e.wake(nil)
-	e.callCourier()
+	e.wakeControlSender()
 }
 
 // Abort fails every call of task n on this rank, whether that task is running or yet to begin.
@@ -202,7 +202,7 @@ func (e *Endpoint) Close() {
 	})
 }
 
-// linger gives what has been sent, and the causes of failures, some time to leave this machine.
+// linger gives what has been sent, and the causes of failures, some time to leave this host.
 func (e *Endpoint) linger() {
 	const limit = 5 * time.Second
 	start := time.Now()

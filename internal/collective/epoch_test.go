@@ -25,7 +25,8 @@ func TestARankThatSkipsACallIsNamed(t *testing.T) {
 						return err
 					}
 				}
-				if g.endpoint.EndEpoch(); idles {
+				g.endpoint.EndEpoch()
+				if idles {
 					return nil
 				}
 				g.endpoint.BeginEpoch(task + 1)
@@ -50,7 +51,8 @@ func TestAbortFailsOnlyItsTask(t *testing.T) {
 	}
 	for task := uint64(2); task <= 4; task++ {
 		w.must(func(rank int, g *Group) error {
-			if g.endpoint.BeginEpoch(task); task != 3 {
+			g.endpoint.BeginEpoch(task)
+			if task != 3 {
 				return g.Barrier(w.ctx)
 			}
 			return expect(g.Barrier(w.ctx), Aborted, nil, "rank 1 raised")
@@ -79,11 +81,11 @@ func TestGroupsRecoverFromAnyFailedTask(t *testing.T) {
 	onEachNetwork(t, func(t *testing.T, n network) {
 		const size, tasks = 4, 24
 		w, r := newWorld(t, size, n), rand.New(rand.NewPCG(7, 7))
-		machines := w.machines([]int{0, 1, 2, 3})
+		hosts := w.hosts([]int{0, 1, 2, 3})
 		var trials []trial
 		var culprits, delays []int
 		for range tasks {
-			trials = append(trials, newTrial(r, r.IntN(len(verbs)), 100<<r.IntN(12), machines))
+			trials = append(trials, newTrial(r, r.IntN(len(verbs)), 100<<r.IntN(12), hosts))
 			culprits, delays = append(culprits, r.IntN(size)), append(delays, r.IntN(3000))
 		}
 		w.must(func(rank int, g *Group) error {

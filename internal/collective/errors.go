@@ -33,9 +33,9 @@ type Error struct {
 	Reason Reason
 	Ranks  []int // world ranks, as are those in Text
 	Text   string
-	// Namesake is the id of the other group, where Ranks gave one name to different lists of members.
-	Namesake uint64
-	cause    error // from Fail, Abort or the context; it stays on this rank
+	// OtherGroup is the id of the other group, where Ranks gave one name to different lists of members.
+	OtherGroup uint64
+	cause      error // from Fail, Abort or the context; it stays on this rank
 }
 
 func (e *Error) Error() string { return e.Text }
@@ -52,7 +52,7 @@ type localError struct{ error }
 
 func (e localError) Unwrap() error { return e.error }
 
-// shortages are the errors of sockets that tell of this process or machine, rather than of the other end.
+// shortages are the errors of sockets that tell of this process or host, rather than of the other end.
 var shortages = []error{
 	unix.EMFILE, unix.ENFILE, unix.ENOMEM, unix.ENOBUFS, unix.ENOSPC, unix.EADDRNOTAVAIL, unix.EADDRINUSE,
 }

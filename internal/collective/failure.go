@@ -57,8 +57,8 @@ func (c *call) interruption() *Error {
 	return c.errorf(Timeout, nil, cause, "rank %d ran out of time", me)
 }
 
-// hopeless returns the reason why a wait, begun at start, can never end.
-func (c *call) hopeless(start time.Time) *Error {
+// waitError returns the reason why a wait, begun at start, can never end.
+func (c *call) waitError(start time.Time) *Error {
 	if c.interrupted() {
 		return c.interruption()
 	}
@@ -73,8 +73,8 @@ func (c *call) hopeless(start time.Time) *Error {
 }
 
 func (c *call) peerFailure(start time.Time) *Error {
-	// Each peer's state is read before its frames are looked for: it sent them first.
-	var verdict *Error
+	// A peer's state is read before its frames are looked for, so that all it sent before reaching that state is seen.
+	var err *Error
 	stream := &c.header.Stream
 	for _, l := range c.watched {
 		needed := c.needs(l)
@@ -84,39 +84,39 @@ func (c *call) peerFailure(start time.Time) *Error {
 			gone, cause = l.gone(start)
 			movedOn = l.movedOn(stream.Epoch)
 		}
-		failure := l.notice(stream, frame.Failure)
-		var namesake uint64
+		failure := l.control(stream, frame.Failure)
+		var other uint64
 		if needed && c.number > 0 {
-			namesake = l.namesake(stream)
+			other = l.conflictingGroup(stream)
 		}
 		needed = needed && (l == c.blockedOn || !l.has(stream))
 		switch {
 		case failure.Error != nil && (needed || 0 < failure.Call && failure.Call <= c.number):
 			return failure.Error // a peer that says why is more likely a victim, and knows the culprit
-		case !needed || verdict != nil:
-		case namesake != 0:
-			verdict = c.otherMembers(l, namesake)
+		case !needed || err != nil:
+		case other != 0:
+			err = c.membershipMismatch(l, other)
 		case movedOn:
-			verdict = c.movedOn(l.rank)
+			err = c.movedOn(l.rank)
 		case gone && isLocal(cause):
-			verdict = c.localFailure(cause)
+			err = c.localFailure(cause)
 		case gone:
-			verdict = c.gone(c.firstToGo(l, cause))
+			err = c.gone(c.firstLost(l, cause))
 		}
 	}
-	return verdict
+	return err
 }
 
 func (c *call) needs(l *link) bool {
 	if c.number > 0 && !c.group.connected { // this rank has sent nothing, so no member can have finished
 		return true
 	}
-	return l == c.blockedOn || slices.Contains(c.owed, l) || slices.Contains(c.owedNext, l)
+	return l == c.blockedOn || slices.Contains(c.pending, l) || slices.Contains(c.pendingNext, l)
 }
 
-// firstToGo picks whom to blame for a peer that is gone. One that never sent a frame may have had no link on which to say
-// that it failed for want of another, so the member that was first reported lost takes its place.
-func (c *call) firstToGo(l *link, cause error) (*link, error) {
+// firstLost picks the rank to blame for a peer that is gone. A peer that never sent a frame may itself have failed on
+// losing another rank, with no link on which to say so. The member that was first reported lost is then blamed.
+func (c *call) firstLost(l *link, cause error) (*link, error) {
 	if c.number == 0 || !l.silent() {
 		return l, cause
 	}

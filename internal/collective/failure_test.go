@@ -98,7 +98,8 @@ func TestBadArgumentsFailEveryRank(t *testing.T) {
 	} {
 		epoch++
 		w.must(func(rank int, g *Group) error {
-			if g.endpoint.BeginEpoch(epoch); rank == 0 {
+			g.endpoint.BeginEpoch(epoch)
+			if rank == 0 {
 				return expect(call(g), Invalid, []int{0}, text)
 			}
 			return expect(g.Barrier(ctx), Invalid, []int{0}, text)
@@ -137,7 +138,7 @@ func (c expiring) Err() error {
 func TestLongWaitsAndDeadlinesNameWhoIsMissing(t *testing.T) {
 	onEachNetwork(t, func(t *testing.T, n network) {
 		t.Parallel()
-		// In the mixed network, neither of the absent is a leader, and rank 5 is on a machine of its own.
+		// In the mixed network, neither of the absent is a leader, and rank 5 is on a host of its own.
 		w, absent := planWorld(t, 6, n), []int{3, 4}
 		reports := onWait(w)
 		ctx := expiring{context.Background(), make(chan struct{})}
@@ -170,7 +171,7 @@ func TestLongWaitsAndDeadlinesNameWhoIsMissing(t *testing.T) {
 }
 
 func TestEveryRankLearnsWhoNeverOpened(t *testing.T) {
-	// First a member of each of two machines, then two leaders.
+	// First a member of each of two hosts, then two leaders.
 	for _, absent := range [][]int{{3, 4}, {2, 5}} {
 		t.Run(fmt.Sprint(absent), func(t *testing.T) {
 			t.Parallel()
@@ -184,7 +185,7 @@ func TestEveryRankLearnsWhoNeverOpened(t *testing.T) {
 					done := sync.OnceFunc(told.Done)
 					context.AfterFunc(ctx, done)
 					w.config.OnWait = func(_ string, missing []int) {
-						// A rank whose own leader is absent hears of no other machine.
+						// A rank whose own leader is absent hears of no other host.
 						if slices.Equal(missing, absent) || (rank == 3 || rank == 6) && slices.Equal(missing, []int{2}) {
 							done()
 						}
@@ -215,7 +216,7 @@ func TestCancellingFailsTheOthersByName(t *testing.T) {
 		w := newWorld(t, 5, n)
 		ctx, cancel := context.WithCancelCause(w.ctx)
 		w.must(w.barrier)
-		time.AfterFunc(20*time.Millisecond, func() { cancel(errors.New("no patience")) })
+		time.AfterFunc(20*time.Millisecond, func() { cancel(errors.New("user quit")) })
 		w.must(func(rank int, g *Group) error {
 			switch rank {
 			case 1: // late, which must not hold up the news
@@ -227,7 +228,7 @@ func TestCancellingFailsTheOthersByName(t *testing.T) {
 				}
 				return nil
 			}
-			return expect(g.Barrier(w.ctx), Canceled, []int{3}, "rank 3 gave up", "no patience")
+			return expect(g.Barrier(w.ctx), Canceled, []int{3}, "rank 3 gave up", "user quit")
 		})
 	})
 }
@@ -349,9 +350,9 @@ func TestLinksUseTheRightTransport(t *testing.T) {
 func TestRanksThatOnlySeemToShareAMachineUseTCP(t *testing.T) {
 	w := newWorld(t, 2, sharedMemory)
 	for _, e := range w.endpoints {
-		key := e.cardKey(e.config.Rank)
+		key := e.addressKey(e.config.Rank)
 		value, _ := w.config.Store.Get(w.ctx, key)
-		_ = w.config.Store.Set(w.ctx, key, bytes.Replace(value, []byte(e.card.Socket), []byte(e.card.Socket+"-away"), 1))
+		_ = w.config.Store.Set(w.ctx, key, bytes.Replace(value, []byte(e.address.Socket), []byte(e.address.Socket+"-away"), 1))
 	}
 	w.must(w.barrier)
 	if w.endpoints[0].links[1].shared {
@@ -367,7 +368,8 @@ func TestListenersStayOnLoopbackUnlessARankIsElsewhere(t *testing.T) {
 			got = host
 			return net.Listen("tcp", "127.0.0.1:0")
 		}
-		if w.open(0); got != want {
+		w.open(0)
+		if got != want {
 			t.Errorf("beside %s it listens on %q, want %q", other, got, want)
 		}
 	}

@@ -4,10 +4,10 @@ import (
 	"github.com/muster/muster/internal/collective/reduce"
 )
 
-// This file has the algorithms within one team. Those that can open a call begin with a frame from every rank to every
-// other, empty if need be. All go on in rounds, so that no rank gets far ahead.
+// This file has the algorithms within one full mesh. Those that can be the first step of a call begin with a frame
+// from every rank to every other, empty if need be. All work in rounds, so that no rank gets far ahead.
 
-// everyRank, as a root, gives the result to the whole team.
+// everyRank, as a root, gives the result to the whole full mesh.
 const everyRank = -1
 
 // pairing says whether an exchange involves the pairs of ranks that have no data for each other.
@@ -15,7 +15,7 @@ type pairing uint8
 
 const (
 	allPairs pairing = iota
-	busyPairs
+	pairsWithData
 )
 
 // piece is the i-th stretch of size bytes in data: short at the end, and empty beyond it.
@@ -25,19 +25,19 @@ func piece(data []byte, i, size int) []byte {
 
 func pieces(bytes, size int) int { return (bytes + size - 1) / size }
 
-// share is how to cut bytes into n pieces, which are whole cache lines and so whole elements.
+// share is the size of each of n pieces of bytes. It is whole cache lines, and so whole elements.
 func share(bytes, n int) int { return (pieces(bytes, n) + 63) &^ 63 }
 
 // after is the position k places after this rank's. Ranks send in that order, so that they do not all begin with one.
-func (t *team) after(k int) int {
+func (t *fullMesh) after(k int) int {
 	if t.me+k >= len(t.links) {
 		return t.me + k - len(t.links)
 	}
 	return t.me + k
 }
 
-// position is where others[k] is in the team.
-func (t *team) position(k int) int {
+// position is where others[k] is in the full mesh.
+func (t *fullMesh) position(k int) int {
 	if k >= t.me {
 		return k + 1
 	}
@@ -45,7 +45,7 @@ func (t *team) position(k int) int {
 }
 
 // barrier is a reduction of nothing, without the arithmetic.
-func (c *call) barrier(t *team) *Error {
+func (c *call) barrier(t *fullMesh) *Error {
 	for _, l := range t.others {
 		if err := c.send(l, nil); err != nil {
 			return err
@@ -62,7 +62,7 @@ func (c *call) barrier(t *team) *Error {
 
 // exchange sends the group's out[i] to position i and receives in[i] from it, then clears both. Where data flows one
 // way only, empty frames flow the other, to pace it.
-func (c *call) exchange(t *team, pairs pairing) *Error {
+func (c *call) exchange(t *fullMesh, pairs pairing) *Error {
 	g := c.group
 	defer clear(g.out[:len(t.links)])
 	defer clear(g.in[:len(t.links)])
@@ -81,39 +81,39 @@ func (c *call) exchange(t *team, pairs pairing) *Error {
 				}
 			}
 		}
-		g.owed = g.owed[:0]
+		g.pending = g.pending[:0]
 		for k, l := range t.others {
 			if i := t.position(k); due(g.in[i], g.out[i]) {
-				g.owed = append(g.owed, l)
+				g.pending = append(g.pending, l)
 			}
 		}
-		owed := g.owed
+		pending := g.pending
 		for k, l := range t.others {
-			if len(owed) > 0 && owed[0] == l {
+			if len(pending) > 0 && pending[0] == l {
 				in := g.in[t.position(k)]
 				c.expect(in)
-				if err := c.receiveInto(owed, piece(in, round, t.chunk)); err != nil {
+				if err := c.receiveInto(pending, piece(in, round, t.chunk)); err != nil {
 					return err
 				}
-				owed = owed[1:]
+				pending = pending[1:]
 			}
 		}
-		if !sent && len(g.owed) == 0 {
+		if !sent && len(g.pending) == 0 {
 			return nil
 		}
 	}
 }
 
-// expect has each pair of ranks in an AllToAll check the sizes that only they know.
+// expect puts a block's size in the header of an AllToAll, so that each pair of ranks checks that it agrees.
 func (c *call) expect(data []byte) {
 	if c.header.Verb == allToAll {
 		c.header.Bytes = int64(len(data))
 	}
 }
 
-// fold receives a frame from each of the others, and sets dst to the reduction of those and own in the team's order,
+// fold receives a frame from each of the others, and sets dst to the reduction of those and own in the full mesh's order,
 // divided by divisor if that is a part of the operation. dst may be own.
-func (c *call) fold(t *team, dst, own []byte, divisor int) *Error {
+func (c *call) fold(t *fullMesh, dst, own []byte, divisor int) *Error {
 	elements, op := c.element, c.op
 	sofar := own
 	if t.me > 1 {
@@ -153,7 +153,7 @@ func (c *call) fold(t *team, dst, own []byte, divisor int) *Error {
 }
 
 // reduce leaves the reduction of every rank's src in root's dst, which may be its src. Other ranks pass no dst.
-func (c *call) reduce(t *team, dst, src []byte, root, divisor int) *Error {
+func (c *call) reduce(t *fullMesh, dst, src []byte, root, divisor int) *Error {
 	// Sharing out the work takes a second round, and saves nothing between two ranks.
 	const worthSharing = 16 << 10
 	n, size := len(t.links), t.chunk
@@ -175,8 +175,8 @@ func (c *call) reduce(t *team, dst, src []byte, root, divisor int) *Error {
 	return nil
 }
 
-// offer sends data to root, and empty frames to the rest.
-func (c *call) offer(t *team, data []byte, root int) *Error {
+// sendToRoot sends data to root, and empty frames to the rest.
+func (c *call) sendToRoot(t *fullMesh, data []byte, root int) *Error {
 	for k := 1; k < len(t.links); k++ {
 		i, payload := t.after(k), data
 		if root != everyRank && root != i {
@@ -190,15 +190,15 @@ func (c *call) offer(t *team, data []byte, root int) *Error {
 }
 
 // reduceWhole has each rank that wants the result compute all of it.
-func (c *call) reduceWhole(t *team, dst, src []byte, root, divisor int) *Error {
-	if err := c.offer(t, src, root); err != nil {
+func (c *call) reduceWhole(t *fullMesh, dst, src []byte, root, divisor int) *Error {
+	if err := c.sendToRoot(t, src, root); err != nil {
 		return err
 	}
 	return c.fold(t, dst, src[:len(dst)], divisor)
 }
 
 // reduceShares has each rank compute one share of the result, and pass that on.
-func (c *call) reduceShares(t *team, dst, src []byte, root, divisor int) *Error {
+func (c *call) reduceShares(t *fullMesh, dst, src []byte, root, divisor int) *Error {
 	size := share(len(src), len(t.links))
 	for k := 1; k < len(t.links); k++ {
 		if err := c.send(t.links[t.after(k)], piece(src, t.after(k), size)); err != nil {
@@ -212,7 +212,7 @@ func (c *call) reduceShares(t *team, dst, src []byte, root, divisor int) *Error 
 	if err := c.fold(t, result, own, divisor); err != nil {
 		return err
 	}
-	if err := c.offer(t, result, root); err != nil {
+	if err := c.sendToRoot(t, result, root); err != nil {
 		return err
 	}
 	for k := range t.others {
@@ -224,7 +224,7 @@ func (c *call) reduceShares(t *team, dst, src []byte, root, divisor int) *Error 
 }
 
 // reduceScatter reduces the group's out[i] on every rank into dst at position i, then clears out.
-func (c *call) reduceScatter(t *team, dst []byte, divisor int) *Error {
+func (c *call) reduceScatter(t *fullMesh, dst []byte, divisor int) *Error {
 	out := c.group.out[:len(t.links)]
 	defer clear(out)
 	longest := 0
@@ -245,7 +245,7 @@ func (c *call) reduceScatter(t *team, dst []byte, divisor int) *Error {
 }
 
 // broadcast copies root's data to the others. If there is much, root sends each a share, and they pass those around.
-func (c *call) broadcast(t *team, data []byte, root int) *Error {
+func (c *call) broadcast(t *fullMesh, data []byte, root int) *Error {
 	g, n := c.group, len(t.links)
 	if n <= 2 || len(data) <= t.chunk {
 		if t.me == root {
@@ -275,15 +275,15 @@ func (c *call) broadcast(t *team, data []byte, root int) *Error {
 				g.out[i], g.in[i] = shareOf(t.me), shareOf(i)
 			}
 		}
-		if err := c.exchange(t, busyPairs); err != nil {
+		if err := c.exchange(t, pairsWithData); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-// move copies data from one position to another. The rest of the team takes no part.
-func (c *call) move(t *team, dst, src []byte, from, to int) *Error {
+// move copies data from one position to another. The rest of the full mesh takes no part.
+func (c *call) move(t *fullMesh, dst, src []byte, from, to int) *Error {
 	switch {
 	case t.me == from && t.me == to:
 		copy(dst, src)
@@ -292,5 +292,5 @@ func (c *call) move(t *team, dst, src []byte, from, to int) *Error {
 	case t.me == to:
 		c.group.in[from] = dst
 	}
-	return c.exchange(t, busyPairs)
+	return c.exchange(t, pairsWithData)
 }

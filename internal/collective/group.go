@@ -33,11 +33,11 @@ type Group struct {
 	busy         atomic.Uint64
 	epoch, calls uint64
 	layout       *layout
-	connected    bool     // this rank has the addresses of its teams
-	out, in      [][]byte // by position in a team: what to exchange with it
-	owed         []*link
-	partial      []byte // for a reduction that has not reached this rank's turn
-	staging      []byte // for what a leader holds on behalf of others
+	connected    bool     // this rank has the addresses of its full meshes
+	out, in      [][]byte // by position in a full mesh: what to exchange with it
+	pending      []*link
+	partial      []byte // the reduction of the ranks before this one
+	staging      []byte // a leader's partial results for its host
 	narrow, wide []byte // for an average
 }
 
@@ -47,7 +47,8 @@ type failure struct {
 }
 
 // Group returns the group with this name and these world ranks in this order, among which must be this rank. The same
-// arguments give the same group, here and on its other members. It does no I/O. A group is freed when nothing refers to it.
+// arguments give the same group, here and on its other members. It does no I/O.
+// The endpoint does not keep the group alive, unless it has failed.
 func (e *Endpoint) Group(name string, ranks []int) (*Group, error) {
 	g := &Group{endpoint: e, name: name, ranks: slices.Clone(ranks), me: slices.Index(ranks, e.config.Rank)}
 	seen := make([]bool, e.config.Size)
@@ -106,7 +107,7 @@ func (g *Group) Rank() int { return g.me }
 // Size is the number of ranks in the group.
 func (g *Group) Size() int { return len(g.ranks) }
 
-// trimming is in busy while Trim is at work.
+// trimming is the value of Group.busy during Trim.
 const trimming = math.MaxUint64
 
 // Trim frees the buffers that the group keeps between calls, unless one is in progress. It also restarts the count of

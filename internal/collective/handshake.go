@@ -46,8 +46,8 @@ type session struct {
 	secret  []byte // of this connection alone
 }
 
-// greet authenticates both ends. dialed is the rank that this side dialed, or -1 if this side is the listener.
-func (e *Endpoint) greet(socket net.Conn, dialed int) (*session, error) {
+// handshake authenticates both ends. dialed is the rank that this side dialed, or -1 if this side is the listener.
+func (e *Endpoint) handshake(socket net.Conn, dialed int) (*session, error) {
 	if local, ok := socket.(*net.UnixConn); ok {
 		if err := checkSameUser(local); err != nil {
 			return nil, err
@@ -122,7 +122,7 @@ func (s *session) accept(l *link) error {
 	return s.installShared(l, memory)
 }
 
-func (s *session) awaitAnswer(l *link) error {
+func (s *session) awaitAccept(l *link) error {
 	answer := make([]byte, 1)
 	local, ok := s.socket.(*net.UnixConn)
 	if !ok {
@@ -148,7 +148,8 @@ func (s *session) awaitAnswer(l *link) error {
 			return s.installShared(l, memory[0])
 		}
 	}
-	return fmt.Errorf("receiving shared memory: %w", unix.EMFILE) // the kernel drops a descriptor for which there is no room
+	// The kernel drops a descriptor for which there is no room.
+	return fmt.Errorf("receiving shared memory: %w", unix.EMFILE)
 }
 
 func (s *session) installTCP(l *link) error {

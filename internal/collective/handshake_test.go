@@ -25,7 +25,7 @@ func FuzzGreetingWithoutTheKey(f *testing.F) {
 	f.Add([]byte("GET / HTTP/1.1\r\n\r\n"))
 	e := &Endpoint{config: Config{Size: 2, Key: []byte("a key")}}
 	f.Fuzz(func(t *testing.T, said []byte) {
-		if _, err := e.greet(recording{said: bytes.NewReader(said)}, -1); err == nil {
+		if _, err := e.handshake(recording{said: bytes.NewReader(said)}, -1); err == nil {
 			t.Fatal("it was admitted")
 		}
 	})

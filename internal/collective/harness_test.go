@@ -68,14 +68,14 @@ var (
 		c.Encrypt = c.Rank%2 == 0
 		place(c, "abcdefghi")
 	}}
-	// The machines differ in size, and their ranks are not consecutive.
+	// The hosts differ in size, and their ranks are not consecutive.
 	mixed = network{"mixed", func(c *Config) { place(c, "aabbacbaa") }}
 )
 
-// place puts the ranks on pretended machines, of which there is a letter for each rank.
-func place(c *Config, machines string) {
-	c.machine, c.Hosts = machines[c.Rank:][:1], nil
-	for _, letter := range machines[:c.Size] {
+// place puts the ranks on pretended hosts, of which there is a letter for each rank.
+func place(c *Config, hosts string) {
+	c.namespace, c.Hosts = hosts[c.Rank:][:1], nil
+	for _, letter := range hosts[:c.Size] {
 		c.Hosts = append(c.Hosts, fmt.Sprint("127.0.0.", 1+letter-'a'))
 	}
 }
@@ -98,11 +98,11 @@ type world struct {
 // planWorld opens no rank yet.
 func planWorld(t *testing.T, size int, n network) *world {
 	config := Config{Size: size, Key: []byte("a key"), Store: newMemoryStore()}
-	return &world{t: t, ctx: patient(t), config: config, network: n, endpoints: make([]*Endpoint, size)}
+	return &world{t: t, ctx: testContext(t), config: config, network: n, endpoints: make([]*Endpoint, size)}
 }
 
-// patient has a deadline that only a hang should reach. On an overloaded machine a call takes 10 ms or more.
-func patient(t *testing.T) context.Context {
+// testContext has a deadline that only a hang should reach. On an overloaded host a call takes 10 ms or more.
+func testContext(t *testing.T) context.Context {
 	ctx, cancel := context.WithTimeout(t.Context(), 2*time.Minute)
 	t.Cleanup(cancel)
 	return ctx

@@ -1,27 +1,27 @@
 package collective
 
-// This file has the algorithms for a group that spans machines, some of them with several ranks. They pass data in
-// segments, so that the machines' own work overlaps the network's and a leader's buffer is bounded.
+// This file has the algorithms for a group that spans hosts, some of them with several ranks. They pass data in
+// segments, so that the hosts' own work overlaps the network's and a leader's buffer is bounded.
 
 const segment = 1 << 20
 
-// meet returns once every rank is known to have begun the same call. On a single team, the first round does that.
-func (c *call) meet() *Error {
-	if c.group.layout.machines == nil {
+// matchCalls returns once every rank has begun the same call. On a single full mesh, the first round checks that.
+func (c *call) matchCalls() *Error {
+	if c.group.layout.hosts == nil {
 		return nil
 	}
-	return c.allReduceAcross(nil)
+	return c.allReduceAcrossHosts(nil)
 }
 
-// pairing is for an exchange among all ranks that follows meet, and must do its job on a single team.
+// pairing is for an exchange among all ranks that follows matchCalls. On a single full mesh it must involve all pairs.
 func (l *layout) pairing() pairing {
-	if l.machines == nil {
+	if l.hosts == nil {
 		return allPairs
 	}
-	return busyPairs
+	return pairsWithData
 }
 
-func (c *call) allReduceAcross(data []byte) *Error {
+func (c *call) allReduceAcrossHosts(data []byte) *Error {
 	g, l := c.group, c.group.layout
 	for s := 0; s == 0 || s*segment < len(data); s++ {
 		part := piece(data, s, segment)
@@ -29,9 +29,9 @@ func (c *call) allReduceAcross(data []byte) *Error {
 		if l.leaders == nil {
 			err = c.reduce(l.local, nil, part, 0, 1)
 		} else {
-			c.owedNext = l.leaders.others
+			c.pendingNext = l.leaders.others
 			err = c.reduce(l.local, part, part, 0, 1)
-			c.owedNext = nil
+			c.pendingNext = nil
 			if err == nil {
 				err = c.reduce(l.leaders, part, part, everyRank, len(g.ranks))
 			}
@@ -46,23 +46,23 @@ func (c *call) allReduceAcross(data []byte) *Error {
 	return nil
 }
 
-func (c *call) reduceAcross(data []byte, root int) *Error {
+func (c *call) reduceAcrossHosts(data []byte, root int) *Error {
 	g, l := c.group, c.group.layout
-	rootMachine, rootLocal := l.locate(root)
+	rootHost, rootLocal := l.locate(root)
 	for s := range pieces(len(data), segment) {
 		part := piece(data, s, segment)
 		var staged, result []byte
 		if l.leaders != nil {
 			staged = grow(&g.staging, len(part))
 		}
-		if l.home == rootMachine {
+		if l.ownHost == rootHost {
 			result = staged
 		}
 		err := c.reduce(l.local, staged, part, 0, 1)
 		if err == nil && l.leaders != nil {
-			err = c.reduce(l.leaders, result, staged, rootMachine, len(g.ranks))
+			err = c.reduce(l.leaders, result, staged, rootHost, len(g.ranks))
 		}
-		if err == nil && l.home == rootMachine {
+		if err == nil && l.ownHost == rootHost {
 			err = c.move(l.local, part, result, 0, rootLocal)
 		}
 		if err != nil {
@@ -72,19 +72,19 @@ func (c *call) reduceAcross(data []byte, root int) *Error {
 	return nil
 }
 
-func (c *call) broadcastAcross(data []byte, root int) *Error {
+func (c *call) broadcastAcrossHosts(data []byte, root int) *Error {
 	l := c.group.layout
-	rootMachine, rootLocal := l.locate(root)
+	rootHost, rootLocal := l.locate(root)
 	for s := range pieces(len(data), segment) {
 		part := piece(data, s, segment)
 		var err *Error
-		if l.home == rootMachine {
+		if l.ownHost == rootHost {
 			err = c.broadcast(l.local, part, rootLocal)
 		}
 		if err == nil && l.leaders != nil {
-			err = c.broadcast(l.leaders, part, rootMachine)
+			err = c.broadcast(l.leaders, part, rootHost)
 		}
-		if err == nil && l.home != rootMachine {
+		if err == nil && l.ownHost != rootHost {
 			err = c.broadcast(l.local, part, 0)
 		}
 		if err != nil {
@@ -94,42 +94,41 @@ func (c *call) broadcastAcross(data []byte, root int) *Error {
 	return nil
 }
 
-// depth is the most ranks that any machine has.
-func (l *layout) depth() (n int) {
-	for _, members := range l.machines {
+func (l *layout) mostRanksPerHost() (n int) {
+	for _, members := range l.hosts {
 		n = max(n, len(members))
 	}
 	return n
 }
 
-// block is the part of data, size bytes for each rank of the group, that belongs to a machine's j-th rank, if it has one.
-func (l *layout) block(data []byte, size, machine, j int) []byte {
-	if j >= len(l.machines[machine]) {
+// block is the part of data, size bytes for each rank of the group, that belongs to a host's j-th rank, if it has one.
+func (l *layout) block(data []byte, size, host, j int) []byte {
+	if j >= len(l.hosts[host]) {
 		return nil
 	}
-	return piece(data, l.machines[machine][j], size)
+	return piece(data, l.hosts[host][j], size)
 }
 
-// allGatherAcross completes data, in which each rank has its own block.
-func (c *call) allGatherAcross(data []byte, size int) *Error {
+// allGatherAcrossHosts completes data, in which each rank has its own block.
+func (c *call) allGatherAcrossHosts(data []byte, size int) *Error {
 	g, l := c.group, c.group.layout
 	for j := range l.local.links {
-		g.out[j], g.in[j] = piece(data, g.me, size), l.block(data, size, l.home, j)
+		g.out[j], g.in[j] = piece(data, g.me, size), l.block(data, size, l.ownHost, j)
 	}
-	if err := c.exchange(l.local, busyPairs); err != nil {
+	if err := c.exchange(l.local, pairsWithData); err != nil {
 		return err
 	}
-	for j := range l.depth() {
+	for j := range l.mostRanksPerHost() {
 		if l.leaders != nil {
-			for machine := range l.machines {
-				g.out[machine], g.in[machine] = l.block(data, size, l.home, j), l.block(data, size, machine, j)
+			for host := range l.hosts {
+				g.out[host], g.in[host] = l.block(data, size, l.ownHost, j), l.block(data, size, host, j)
 			}
-			if err := c.exchange(l.leaders, busyPairs); err != nil {
+			if err := c.exchange(l.leaders, pairsWithData); err != nil {
 				return err
 			}
 		}
-		for machine := range l.machines {
-			if block := l.block(data, size, machine, j); machine != l.home && len(block) > 0 {
+		for host := range l.hosts {
+			if block := l.block(data, size, host, j); host != l.ownHost && len(block) > 0 {
 				if err := c.broadcast(l.local, block, 0); err != nil {
 					return err
 				}
@@ -139,33 +138,33 @@ func (c *call) allGatherAcross(data []byte, size int) *Error {
 	return nil
 }
 
-// reduceScatterAcross serves every machine's first rank, then every machine's second, and so on.
-func (c *call) reduceScatterAcross(dst, src []byte) *Error {
+// reduceScatterAcrossHosts serves every host's first rank, then every host's second, and so on.
+func (c *call) reduceScatterAcrossHosts(dst, src []byte) *Error {
 	g, l := c.group, c.group.layout
-	size := min(share(segment, len(l.machines)), len(dst))
+	size := min(share(segment, len(l.hosts)), len(dst))
 	var staging []byte
 	if l.leaders != nil {
-		staging = grow(&g.staging, size*len(l.machines))
+		staging = grow(&g.staging, size*len(l.hosts))
 	}
 	for s := 0; s*size < len(dst); s++ {
-		for j := range l.depth() {
-			part := func(machine int) []byte { return piece(l.block(src, len(dst), machine, j), s, size) }
-			staged := func(machine int) []byte { return piece(piece(staging, machine, size), 0, len(part(machine))) }
-			for machine := range l.machines {
-				if err := c.reduce(l.local, staged(machine), part(machine), 0, 1); err != nil {
+		for j := range l.mostRanksPerHost() {
+			part := func(host int) []byte { return piece(l.block(src, len(dst), host, j), s, size) }
+			staged := func(host int) []byte { return piece(piece(staging, host, size), 0, len(part(host))) }
+			for host := range l.hosts {
+				if err := c.reduce(l.local, staged(host), part(host), 0, 1); err != nil {
 					return err
 				}
 			}
 			if l.leaders != nil {
-				for machine := range l.machines {
-					g.out[machine] = staged(machine)
+				for host := range l.hosts {
+					g.out[host] = staged(host)
 				}
-				if err := c.reduceScatter(l.leaders, staged(l.home), len(g.ranks)); err != nil {
+				if err := c.reduceScatter(l.leaders, staged(l.ownHost), len(g.ranks)); err != nil {
 					return err
 				}
 			}
 			if j < len(l.local.links) {
-				if err := c.move(l.local, piece(dst, s, size), staged(l.home), 0, j); err != nil {
+				if err := c.move(l.local, piece(dst, s, size), staged(l.ownHost), 0, j); err != nil {
 					return err
 				}
 			}

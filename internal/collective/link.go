@@ -9,15 +9,15 @@ import (
 	"github.com/muster/muster/internal/collective/frame"
 )
 
-// A link is all that this rank has to do with one other. It exists from the start; its connection comes on demand.
+// A link is this rank's state for one peer. It exists from the start; its connection comes on demand.
 type link struct {
 	endpoint *Endpoint
 	rank     int
 
-	card     atomic.Pointer[card]
+	address  atomic.Pointer[address]
 	dialOnce sync.Once
 	lost     atomic.Pointer[loss]
-	sleepers atomic.Int32
+	waiters  atomic.Int32
 
 	// These are set with both locks held, writing first.
 	conn       frame.Conn
@@ -25,49 +25,49 @@ type link struct {
 	shared     bool
 
 	writing   sync.Mutex
-	header    frame.Header // here so that a caller's need not be on the heap
-	outbox    []*parcel    // notices, for the courier
-	announced uint64       // the latest epoch that the courier has sent
+	header    frame.Header   // here so that a caller's need not be on the heap
+	outbox    []*queuedFrame // control messages, for the control sender
+	announced uint64         // the latest epoch that the control sender has sent
 
-	reading     sync.Mutex
-	state       connectState
-	first, last *parcel // frames set aside, oldest first
-	aside       int     // what they weigh
-	spare       []*parcel
-	held        *parcel               // what take returned, unless that lies in conn
-	claimed     map[frame.Stream]bool // by a Send or Recv in progress
-	notices     map[noticeKey]notice
-	epoch       uint64 // the latest that the peer is known to have reached
-	heard       bool   // a frame has come
-	localErr    error  // why this rank could not make the connection
-	ended       error  // why conn will bring no more
+	reading                        sync.Mutex
+	state                          connectState
+	unexpectedHead, unexpectedTail *queuedFrame // frames that no call has asked for yet
+	unexpectedBytes                int          // their footprint
+	freeFrames                     []*queuedFrame
+	held                           *queuedFrame          // what take returned, unless that lies in conn
+	claimed                        map[frame.Stream]bool // by a Send or Recv in progress
+	controls                       map[controlKey]control
+	epoch                          uint64 // the latest that the peer is known to have reached
+	received                       bool   // a frame has come
+	localErr                       error  // why this rank could not make the connection
+	ended                          error  // why conn will bring no more
 }
 
-// A loss is word that the peer is gone, from anywhere but the connection itself.
+// A loss records that the peer is gone, where that was not learned from the connection.
 type loss struct {
 	cause    error
 	at       time.Time
 	reported bool // through Fail, rather than found by trying to connect
 }
 
-// A parcel is a frame in this process's own memory.
-type parcel struct {
+// A queuedFrame is a frame in this process's own memory.
+type queuedFrame struct {
 	header  frame.Header
 	payload []byte
-	next    *parcel
+	next    *queuedFrame
 }
 
-// maxAside bounds what one peer may send ahead of the calls that want it. It cannot be made to wait instead, since
+// maxUnexpected bounds what one peer may send ahead of the calls that want it. It cannot be made to wait instead, since
 // the frame that a call does want may be behind the others.
-const maxAside = 8 << 30
+const maxUnexpected = 8 << 30
 
-// weight is roughly the memory of a parcel with this payload.
-func weight(payload []byte) int { return 128 + len(payload) }
+// footprint is roughly the memory of a queuedFrame with this payload.
+func footprint(payload []byte) int { return 128 + len(payload) }
 
 // write reports whether the connection took the frame, and whether it has left the process.
 func (l *link) write(h *frame.Header, payload []byte) (taken, flushed bool) {
 	l.writing.Lock()
-	// Notices go first, or a peer could see this rank move on before it learns why.
+	// Control messages go first, or a peer could see this rank move on before it learns why.
 	if l.conn != nil && (len(l.outbox) == 0 || l.emptyOutbox()) {
 		l.header = *h
 		taken = l.conn.Write(&l.header, payload)
@@ -94,8 +94,8 @@ func (l *link) chunk() int {
 // reading lock, so the caller must release it without waiting for anything.
 func (l *link) take(s *frame.Stream, spins int) (*frame.Header, []byte) {
 	l.reading.Lock()
-	if l.first != nil {
-		if previous, p := l.findAside(s); p != nil {
+	if l.unexpectedHead != nil {
+		if previous, p := l.findUnexpected(s); p != nil {
 			l.unlink(previous, p)
 			l.held = p
 			return &p.header, p.payload
@@ -119,13 +119,13 @@ func (l *link) release() {
 		l.conn.Release()
 	}
 	l.reading.Unlock()
-	l.wake(nil) // reading our frame may have buffered a sleeper's, and poll would not show that
+	l.wake(nil) // reading our frame may have buffered a waiter's, and poll would not show that
 }
 
 // has reports whether take would return a frame.
 func (l *link) has(s *frame.Stream) bool {
 	l.reading.Lock()
-	_, p := l.findAside(s)
+	_, p := l.findUnexpected(s)
 	found := p != nil
 	if !found {
 		h, _ := l.readUntil(s, 0, nil)
@@ -135,9 +135,9 @@ func (l *link) has(s *frame.Stream) bool {
 	return found
 }
 
-// findAside also drops the frames of past epochs that it comes across.
-func (l *link) findAside(s *frame.Stream) (previous, p *parcel) {
-	for p = l.first; p != nil && p.header.Stream != *s; {
+// findUnexpected also drops the frames of past epochs that it comes across.
+func (l *link) findUnexpected(s *frame.Stream) (previous, p *queuedFrame) {
+	for p = l.unexpectedHead; p != nil && p.header.Stream != *s; {
 		next := p.next
 		if p.header.Epoch < l.endpoint.epoch.Load() {
 			l.unlink(previous, p)
@@ -150,9 +150,9 @@ func (l *link) findAside(s *frame.Stream) (previous, p *parcel) {
 	return previous, p
 }
 
-// readUntil sets frames aside until one of stream s is next, which it returns, or until there are no more. It wakes the
-// sleepers that may want them, apart from the reader.
-func (l *link) readUntil(s *frame.Stream, spins int, reader *sleeper) (*frame.Header, []byte) {
+// readUntil queues frames until one of stream s is next, which it returns, or until there are no more. It wakes the
+// waiters that may want them, apart from the reader.
+func (l *link) readUntil(s *frame.Stream, spins int, reader *waiter) (*frame.Header, []byte) {
 	for l.conn != nil && l.ended == nil {
 		h, payload, err := l.conn.Peek()
 		switch {
@@ -164,11 +164,11 @@ func (l *link) readUntil(s *frame.Stream, spins int, reader *sleeper) (*frame.He
 		case h == nil:
 			return nil, nil
 		case s != nil && h.Stream == *s:
-			l.heard = true
+			l.received = true
 			return h, payload
 		default:
-			l.heard = true
-			l.setAside(h, payload)
+			l.received = true
+			l.enqueue(h, payload)
 			l.conn.Release()
 		}
 		l.wake(reader)
@@ -176,56 +176,56 @@ func (l *link) readUntil(s *frame.Stream, spins int, reader *sleeper) (*frame.He
 	return nil, nil
 }
 
-func (l *link) setAside(h *frame.Header, payload []byte) {
+func (l *link) enqueue(h *frame.Header, payload []byte) {
 	l.epoch = max(l.epoch, h.Epoch)
 	switch {
 	case h.Kind == frame.Epoch || h.Epoch < l.endpoint.epoch.Load():
 		return
-	case h.Kind == frame.Failure || h.Kind == frame.Waiting || h.Kind == frame.Namesake:
-		l.note(h, payload)
+	case h.Kind == frame.Failure || h.Kind == frame.Waiting || h.Kind == frame.OtherMembers:
+		l.recordControl(h, payload)
 		return
-	case l.aside+weight(payload) > maxAside:
-		l.ended = fmt.Errorf("it has sent more than %d GiB that no call here has received", maxAside>>30)
+	case l.unexpectedBytes+footprint(payload) > maxUnexpected:
+		l.ended = fmt.Errorf("it has sent more than %d GiB that no call here has received", maxUnexpected>>30)
 		return
 	}
-	l.aside += weight(payload)
-	var p *parcel
-	if n := len(l.spare); n > 0 {
-		p, l.spare = l.spare[n-1], l.spare[:n-1]
+	l.unexpectedBytes += footprint(payload)
+	var p *queuedFrame
+	if n := len(l.freeFrames); n > 0 {
+		p, l.freeFrames = l.freeFrames[n-1], l.freeFrames[:n-1]
 	} else {
-		p = new(parcel)
+		p = new(queuedFrame)
 	}
-	*p = parcel{header: *h, payload: append(p.payload[:0], payload...)}
-	if l.last == nil {
-		l.first = p
+	*p = queuedFrame{header: *h, payload: append(p.payload[:0], payload...)}
+	if l.unexpectedTail == nil {
+		l.unexpectedHead = p
 	} else {
-		l.last.next = p
+		l.unexpectedTail.next = p
 	}
-	l.last = p
+	l.unexpectedTail = p
 }
 
-func (l *link) unlink(previous, p *parcel) {
+func (l *link) unlink(previous, p *queuedFrame) {
 	if previous == nil {
-		l.first = p.next
+		l.unexpectedHead = p.next
 	} else {
 		previous.next = p.next
 	}
-	if l.last == p {
-		l.last = previous
+	if l.unexpectedTail == p {
+		l.unexpectedTail = previous
 	}
 	p.next = nil
-	l.aside -= weight(p.payload)
+	l.unexpectedBytes -= footprint(p.payload)
 }
 
-func (l *link) recycle(p *parcel) {
+func (l *link) recycle(p *queuedFrame) {
 	const keep = 8
-	if len(l.spare) < keep {
-		l.spare = append(l.spare, p)
+	if len(l.freeFrames) < keep {
+		l.freeFrames = append(l.freeFrames, p)
 	}
 }
 
-func (l *link) wake(except *sleeper) {
-	if l.sleepers.Load() > 0 {
+func (l *link) wake(except *waiter) {
+	if l.waiters.Load() > 0 {
 		l.endpoint.wake(except)
 	}
 }
@@ -251,9 +251,9 @@ func (l *link) unclaim(s frame.Stream) {
 	l.wake(nil)
 }
 
-// lateNews is how long a lost peer's last frames may still be on their way, if its connection has not ended. If it
-// never had one, it is how long the report of who went first may be.
-const lateNews = 500 * time.Millisecond
+// lossGrace is how long a call waits before it blames a lost peer. The peer's last frames may still be in flight, or, if
+// it never connected, the job may be about to report that another rank died first.
+const lossGrace = 500 * time.Millisecond
 
 // gone reports whether all that the peer will ever send has been read, and the cause. since is when the wait began.
 func (l *link) gone(since time.Time) (bool, error) {
@@ -265,16 +265,16 @@ func (l *link) gone(since time.Time) (bool, error) {
 		return l.ended != nil, l.ended
 	}
 	if l.conn == nil && !lost.reported {
-		return time.Since(lost.at) > lateNews, lost.cause
+		return time.Since(lost.at) > lossGrace, lost.cause
 	}
-	onTheirWay := l.ended == nil && !l.shared && l.state >= greeting
-	return !onTheirWay || min(time.Since(lost.at), time.Since(since)) > lateNews, lost.cause
+	inFlight := l.ended == nil && !l.shared && l.state >= handshaking
+	return !inFlight || min(time.Since(lost.at), time.Since(since)) > lossGrace, lost.cause
 }
 
 func (l *link) silent() bool {
 	l.reading.Lock()
 	defer l.reading.Unlock()
-	return !l.heard
+	return !l.received
 }
 
 func (l *link) movedOn(from uint64) bool {
@@ -285,7 +285,7 @@ func (l *link) movedOn(from uint64) bool {
 
 // delivering reports whether closing now could lose something that the peer may want.
 func (l *link) delivering() bool {
-	l.deliver(0)
+	l.flushControl(0)
 	l.writing.Lock()
 	defer l.writing.Unlock()
 	l.reading.Lock()
@@ -302,5 +302,5 @@ func (l *link) close() {
 	if l.conn != nil {
 		l.conn.Close()
 	}
-	l.conn, l.first, l.last, l.spare = nil, nil, nil, nil
+	l.conn, l.unexpectedHead, l.unexpectedTail, l.freeFrames = nil, nil, nil, nil
 }

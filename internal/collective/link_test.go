@@ -14,7 +14,7 @@ import (
 // A script is a connection that brings these frames, whatever is written to it, and then ends.
 type script struct {
 	frame.Conn
-	frames []parcel
+	frames []queuedFrame
 }
 
 func (s *script) Peek() (*frame.Header, []byte, error) {
@@ -31,12 +31,12 @@ func (*script) Watch(bool) (int, int16)          { return -1, 0 }
 func (*script) InFlight() bool                   { return false }
 func (*script) Close()                           {}
 
-// facing opens rank 0 of two, whose peer has published card and is connected already, so that nothing is dialled.
-func facing(t *testing.T, card []byte, s *script) (*world, *Group) {
+// withScriptedPeer opens rank 0 of two, whose peer has published address and is connected already.
+func withScriptedPeer(t *testing.T, address []byte, s *script) (*world, *Group) {
 	w := planWorld(t, 2, plainTCP)
 	e := w.open(0)
 	e.links[1].install(s, 4, false)
-	w.config.Store.Set(w.ctx, e.cardKey(1), append([]byte{}, card...))
+	w.config.Store.Set(w.ctx, e.addressKey(1), append([]byte{}, address...))
 	return w, e.World()
 }
 
@@ -50,13 +50,13 @@ func messageHeader(g *Group) frame.Header {
 
 func TestAPeerThatSendsTooFarAheadIsLost(t *testing.T) {
 	s := new(script)
-	w, g := facing(t, []byte("{}"), s)
-	l, wanted := g.links[1], parcel{header: messageHeader(g), payload: []byte("data")}
+	w, g := withScriptedPeer(t, []byte("{}"), s)
+	l, wanted := g.links[1], queuedFrame{header: messageHeader(g), payload: []byte("data")}
 	early := wanted
 	early.header.Tag = 1
 	l.reading.Lock()
-	l.aside = maxAside - weight(early.payload)
-	s.frames = []parcel{early, wanted, early, wanted, early, wanted}
+	l.unexpectedBytes = maxUnexpected - footprint(early.payload)
+	s.frames = []queuedFrame{early, wanted, early, wanted, early, wanted}
 	l.reading.Unlock()
 	for _, tag := range []int64{0, 1, 0} { // receiving the early one makes room for another
 		if err := g.Recv(w.ctx, make([]byte, 4), reduce.Uint8, 1, tag); err != nil {
@@ -68,15 +68,15 @@ func TestAPeerThatSendsTooFarAheadIsLost(t *testing.T) {
 	}
 }
 
-func TestNoticesOfOnePeerAreBounded(t *testing.T) {
-	l, held := &link{endpoint: new(Endpoint), notices: map[noticeKey]notice{}}, notice{Missing: []int{1}}
-	for group := range uint64(maxNotices) {
-		l.notices[noticeKey{group: group, kind: frame.Waiting}] = held
+func TestControlMessagesOfOnePeerAreBounded(t *testing.T) {
+	l, held := &link{endpoint: new(Endpoint), controls: map[controlKey]control{}}, control{Missing: []int{1}}
+	for group := range uint64(maxControls) {
+		l.controls[controlKey{group: group, kind: frame.Waiting}] = held
 	}
-	for i, n := range []notice{{}, held, held} { // one wait ends, and two begin
-		l.note(&frame.Header{Stream: frame.Stream{Group: uint64(i * maxNotices), Kind: frame.Waiting}}, n.encode())
+	for i, n := range []control{{}, held, held} { // one wait ends, and two begin
+		l.recordControl(&frame.Header{Stream: frame.Stream{Group: uint64(i * maxControls), Kind: frame.Waiting}}, n.encode())
 		if (l.ended != nil) != (i == 2) {
-			t.Errorf("with %d notices: %v", len(l.notices), l.ended)
+			t.Errorf("with %d control messages: %v", len(l.controls), l.ended)
 		}
 	}
 }
@@ -93,17 +93,18 @@ func FuzzFrames(f *testing.F) {
 	f.Add([]byte(`{"Port":1,"CPUs":3}`), slices.Concat(line(frame.Message, "da"), line(frame.Message, "ta"), line(frame.Collective, "")))
 	f.Add([]byte(`{"CPUs":null}`), slices.Concat(line(frame.Waiting, `{"Missing":[-1,0,7]}`), line(frame.Epoch, ""), line(frame.Credit, "")))
 	f.Add([]byte(`{"CPUs":-1}`), line(frame.Failure, `{"Error":{"Reason":1,"Ranks":[9],"Text":"lost"},"Call":1}`))
-	f.Fuzz(func(t *testing.T, card, lines []byte) {
+	f.Fuzz(func(t *testing.T, address, lines []byte) {
 		s := new(script)
-		w, g := facing(t, card, s)
-		var frames []parcel
+		w, g := withScriptedPeer(t, address, s)
+		var frames []queuedFrame
 		var sent []byte
 		for line := range bytes.SplitSeq(lines, []byte("\n")) {
-			p := parcel{header: messageHeader(g), payload: line[min(len(line), frame.HeaderSize):]}
+			p := queuedFrame{header: messageHeader(g), payload: line[min(len(line), frame.HeaderSize):]}
 			for i, b := range line[:len(line)-len(p.payload)] {
 				p.header.Raw()[i] ^= b
 			}
-			if frames = append(frames, p); p.header == messageHeader(g) {
+			frames = append(frames, p)
+			if p.header == messageHeader(g) {
 				sent = append(sent, p.payload...)
 			}
 		}

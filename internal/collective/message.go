@@ -7,7 +7,7 @@ import (
 	"github.com/muster/muster/internal/collective/reduce"
 )
 
-// window is how many frames of a message go out unasked. Each further one needs a Credit from the receiver.
+// window is how many frames of a message are sent before the first Credit. Each further frame needs one.
 const window = 2
 
 // Send sends data to a rank, which must Recv it with the same tag, type and length. Messages with one tag arrive in
@@ -52,7 +52,8 @@ func (g *Group) Recv(ctx context.Context, data []byte, t reduce.Type, from int, 
 			}
 			chunk := copy(rest, payload)
 			peer[0].release()
-			if rest = rest[chunk:]; len(rest) == 0 {
+			rest = rest[chunk:]
+			if len(rest) == 0 {
 				return nil
 			}
 			if len(rest) > (window-1)*chunk {

@@ -76,7 +76,7 @@ func TestAnUnreceivedMessageIsNotBuffered(t *testing.T) {
 			if rank == 0 {
 				send.Go(func() error { return g.Send(w.ctx, data, reduce.Uint8, 1, 0) })
 			}
-			for range 200 { // each sets aside whatever is in its way
+			for range 200 { // each queues whatever is in its way
 				if err := g.Barrier(w.ctx); err != nil {
 					return err
 				}
@@ -84,14 +84,14 @@ func TestAnUnreceivedMessageIsNotBuffered(t *testing.T) {
 			if rank == 0 {
 				return send.Wait()
 			}
-			l, aside := g.links[0], 0
+			l, queued := g.links[0], 0
 			l.reading.Lock()
-			for p := l.first; p != nil; p = p.next {
-				aside++
+			for p := l.unexpectedHead; p != nil; p = p.next {
+				queued++
 			}
 			l.reading.Unlock()
-			if aside > window {
-				t.Errorf("%d frames were set aside", aside)
+			if queued > window {
+				t.Errorf("%d frames were queued", queued)
 			}
 			return g.Recv(w.ctx, data, reduce.Uint8, 0, 0)
 		})

@@ -43,7 +43,7 @@ func (c *call) run(ctx context.Context, g *Group, a *arguments, check, body func
 		err = c.connect()
 	}
 	if err == nil {
-		err = c.meet()
+		err = c.matchCalls()
 	}
 	if err == nil {
 		err = body()
@@ -66,8 +66,8 @@ func (g *Group) Reduce(ctx context.Context, data []byte, t reduce.Type, op reduc
 func (g *Group) Broadcast(ctx context.Context, data []byte, t reduce.Type, root int) error {
 	var c call
 	return c.run(ctx, g, &arguments{verb: broadcast, bytes: len(data), t: t, root: root}, nil, func() *Error {
-		if g.layout.machines != nil {
-			return c.broadcastAcross(data, root)
+		if g.layout.hosts != nil {
+			return c.broadcastAcrossHosts(data, root)
 		}
 		return c.broadcast(g.layout.all, data, root)
 	})
@@ -80,8 +80,8 @@ func (g *Group) AllGather(ctx context.Context, dst, src []byte, t reduce.Type) e
 	return c.run(ctx, g, &arguments{verb: allGather, bytes: len(src), t: t}, check, func() *Error {
 		own := piece(dst, g.me, len(src))
 		copy(own, src)
-		if g.layout.machines != nil {
-			return c.allGatherAcross(dst, len(src))
+		if g.layout.hosts != nil {
+			return c.allGatherAcrossHosts(dst, len(src))
 		}
 		for i := range g.ranks {
 			g.out[i], g.in[i] = own, piece(dst, i, len(src))

@@ -29,8 +29,8 @@ func noise(r *rand.Rand, n int) []byte {
 	return append([]byte{0}, bytes.Repeat(pattern, n/4099+1)[:n]...)[1:]
 }
 
-// serially reduces in the promised order: within each machine by rank, then the machines by their first ranks.
-func serially(inputs [][]byte, machines []string, t reduce.Type, op reduce.Op) []byte {
+// serially reduces in the promised order: within each host by rank, then the hosts by their first ranks.
+func serially(inputs [][]byte, hosts []string, t reduce.Type, op reduce.Op) []byte {
 	fold := func(sofar, next []byte) []byte {
 		if sofar == nil {
 			return append([]byte{}, next...)
@@ -39,11 +39,11 @@ func serially(inputs [][]byte, machines []string, t reduce.Type, op reduce.Op) [
 		return sofar
 	}
 	var total []byte
-	for leader, machine := range machines {
-		if slices.Index(machines, machine) == leader {
+	for leader, host := range hosts {
+		if slices.Index(hosts, host) == leader {
 			var local []byte
-			for rank := range machines {
-				if machines[rank] == machine {
+			for rank := range hosts {
+				if hosts[rank] == host {
 					local = fold(local, inputs[rank])
 				}
 			}
@@ -56,8 +56,8 @@ func serially(inputs [][]byte, machines []string, t reduce.Type, op reduce.Op) [
 	return total
 }
 
-func newTrial(r *rand.Rand, verb, maxBytes int, machines []string) trial {
-	n := len(machines)
+func newTrial(r *rand.Rand, verb, maxBytes int, hosts []string) trial {
+	n := len(hosts)
 	t, op, root := reduce.Type(r.IntN(int(reduce.Float64)+1)), reduce.Op(r.IntN(int(reduce.Average)+1)), r.IntN(n)
 	if r.IntN(2) == 0 {
 		t, op = reduce.Float32, reduce.Sum // where the order matters most
@@ -94,7 +94,7 @@ func newTrial(r *rand.Rand, verb, maxBytes int, machines []string) trial {
 	case reduceToRoot:
 		in := generate(size)
 		want := slices.Clone(in)
-		want[root] = serially(in, machines, t, op)
+		want[root] = serially(in, hosts, t, op)
 		tr.run = func(ctx context.Context, g *Group) ([]byte, error) {
 			data := slices.Clone(in[g.me])
 			return data, g.Reduce(ctx, data, t, op, root)
@@ -102,7 +102,7 @@ func newTrial(r *rand.Rand, verb, maxBytes int, machines []string) trial {
 		tr.want = func(rank int) []byte { return want[rank] }
 	case allReduce:
 		in := generate(size)
-		want := serially(in, machines, t, op)
+		want := serially(in, hosts, t, op)
 		tr.run = func(ctx context.Context, g *Group) ([]byte, error) {
 			return in[g.me], g.AllReduce(ctx, in[g.me], t, op)
 		}
@@ -139,7 +139,7 @@ func newTrial(r *rand.Rand, verb, maxBytes int, machines []string) trial {
 		tr.want = func(rank int) []byte { return in[rank] }
 	case reduceScatter:
 		in := generate(n * size)
-		want := serially(in, machines, t, op)
+		want := serially(in, hosts, t, op)
 		tr.run = func(ctx context.Context, g *Group) ([]byte, error) {
 			dst := make([]byte, size)
 			if inPlace {
@@ -205,11 +205,11 @@ func (tr trial) check(ctx context.Context, g *Group) error {
 	return nil
 }
 
-func (w *world) machines(ranks []int) (machines []string) {
+func (w *world) hosts(ranks []int) (hosts []string) {
 	for _, rank := range ranks {
-		machines = append(machines, w.endpoints[rank].config.Hosts[rank])
+		hosts = append(hosts, w.endpoints[rank].config.Hosts[rank])
 	}
-	return machines
+	return hosts
 }
 
 // checkAll runs the trials one after another with no pause, so that ranks get ahead of each other.
@@ -222,10 +222,10 @@ func checkAll(ctx context.Context, g *Group, trials []trial) error {
 	return nil
 }
 
-func randomTrials(r *rand.Rand, machines []string, sizes ...int) (trials []trial) {
+func randomTrials(r *rand.Rand, hosts []string, sizes ...int) (trials []trial) {
 	for verb := range verbs {
 		for _, size := range sizes {
-			trials = append(trials, newTrial(r, verb, size, machines))
+			trials = append(trials, newTrial(r, verb, size, hosts))
 		}
 	}
 	r.Shuffle(len(trials), func(i, j int) { trials[i], trials[j] = trials[j], trials[i] })
@@ -238,7 +238,7 @@ func TestOperationsMatchASerialOracle(t *testing.T) {
 			t.Run(fmt.Sprint(size), func(t *testing.T) {
 				w := newWorld(t, size, n)
 				r := rand.New(rand.NewPCG(uint64(size), uint64(len(n.name))))
-				trials := randomTrials(r, w.machines(w.endpoints[0].World().ranks), 0, 8, 30, 1000, 20_000)
+				trials := randomTrials(r, w.hosts(w.endpoints[0].World().ranks), 0, 8, 30, 1000, 20_000)
 				w.must(func(_ int, g *Group) error { return checkAll(w.ctx, g, trials) })
 			})
 		}
@@ -259,7 +259,7 @@ func TestOperationsOfManyFrames(t *testing.T) {
 				if verb == broadcast || verb == reduceToRoot || verb == allReduce {
 					bytes = 2*segment + 4096
 				}
-				tr := newTrial(r, verb, bytes, w.machines(w.endpoints[0].World().ranks))
+				tr := newTrial(r, verb, bytes, w.hosts(w.endpoints[0].World().ranks))
 				w.must(func(_ int, g *Group) error { return tr.check(w.ctx, g) })
 			}
 		}
@@ -273,7 +273,7 @@ func TestGroupsWorkAtOnceOverTheSameLinks(t *testing.T) {
 		lists := [][]int{{0, 1, 2, 3, 4}, {0, 1, 2, 3, 4}, {4, 2, 0, 3}, {1, 0}, {3, 1, 2}}
 		var trials [][]trial
 		for _, ranks := range lists {
-			trials = append(trials, randomTrials(r, w.machines(ranks), 16, 3000, 1<<20/len(ranks)/len(ranks)))
+			trials = append(trials, randomTrials(r, w.hosts(ranks), 16, 3000, 1<<20/len(ranks)/len(ranks)))
 		}
 		w.must(func(rank int, _ *Group) (err error) {
 			results, running := make(chan error), 0
@@ -294,9 +294,9 @@ func TestGroupsWorkAtOnceOverTheSameLinks(t *testing.T) {
 func TestOneMachineWithTwoAddressesSharesMemory(t *testing.T) {
 	w := newWorld(t, 4, network{"multihomed", func(c *Config) {
 		place(c, "abba")
-		c.machine = ""
+		c.namespace = ""
 	}})
-	trials := randomTrials(rand.New(rand.NewPCG(4, 4)), w.machines([]int{0, 1, 2, 3}), 600_000)
+	trials := randomTrials(rand.New(rand.NewPCG(4, 4)), w.hosts([]int{0, 1, 2, 3}), 600_000)
 	w.must(func(_ int, g *Group) error { return checkAll(w.ctx, g, trials) })
 	if !w.endpoints[0].links[1].shared {
 		t.Error("the link between the two addresses is not shared memory")

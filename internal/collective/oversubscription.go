@@ -7,8 +7,8 @@ import (
 
 // This file decides whether ranks outnumber CPUs, in which case spinning only keeps a peer from running.
 
-// judgeCrowding takes in the cards that have come so far.
-func (e *Endpoint) judgeCrowding() {
+// checkOversubscription takes in the addresses that have come so far.
+func (e *Endpoint) checkOversubscription() {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	var neighbours []*big.Int
@@ -21,24 +21,24 @@ func (e *Endpoint) judgeCrowding() {
 		if here {
 			onHost++
 		}
-		if c := l.card.Load(); c != nil && c.Kernel == e.card.Kernel {
+		if c := l.address.Load(); c != nil && c.Kernel == e.address.Kernel {
 			neighbours = append(neighbours, c.CPUs)
 		} else if c == nil && here {
 			unseen++
 		}
 	}
-	e.crowded.Store(0 < e.config.Quota && e.config.Quota < onHost || outnumbered(e.card.CPUs, neighbours, unseen))
+	e.oversubscribed.Store(0 < e.config.Quota && e.config.Quota < onHost || outnumbered(e.address.CPUs, neighbours, unseen))
 }
 
 // outnumbered reports whether the ranks that share any of this one's CPUs are more than the CPUs that they have between
 // them. Neighbours whose CPUs are unseen count too, unless another shows that the ranks are bound apart.
 func outnumbered(own *big.Int, neighbours []*big.Int, unseen int) bool {
-	rivals, cpus := 1, new(big.Int).Set(own)
+	ranks, cpus := 1, new(big.Int).Set(own)
 	for _, theirs := range neighbours {
 		if new(big.Int).And(own, theirs).Sign() == 0 {
 			unseen = 0
 		} else {
-			rivals++
+			ranks++
 			cpus.Or(cpus, theirs)
 		}
 	}
@@ -46,5 +46,5 @@ func outnumbered(own *big.Int, neighbours []*big.Int, unseen int) bool {
 	for _, word := range cpus.Bits() {
 		count += bits.OnesCount(uint(word))
 	}
-	return rivals+unseen > count
+	return ranks+unseen > count
 }

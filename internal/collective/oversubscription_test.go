@@ -5,13 +5,13 @@ import (
 	"testing"
 )
 
-func TestCrowding(t *testing.T) {
+func TestOversubscription(t *testing.T) {
 	for _, c := range []struct {
-		name    string
-		cpus    []int64 // masks, by rank
-		quota   int
-		group   []int // of the ranks that rank 0 meets
-		crowded bool
+		name           string
+		cpus           []int64 // masks, by rank
+		quota          int
+		group          []int // of the ranks that rank 0 meets
+		oversubscribed bool
 	}{
 		{"a CPU for each", []int64{0b11, 0b11}, 0, []int{0, 1}, false},
 		{"too many", []int64{0b11, 0b11, 0b11}, 0, []int{0, 1, 2}, true},
@@ -34,8 +34,8 @@ func TestCrowding(t *testing.T) {
 			return g.Barrier(w.ctx)
 		})
 		w.endpoints[0].Close() // which waits for the judging
-		if got := w.endpoints[0].crowded.Load(); got != c.crowded {
-			t.Errorf("%s: crowded is %v", c.name, got)
+		if got := w.endpoints[0].oversubscribed.Load(); got != c.oversubscribed {
+			t.Errorf("%s: oversubscribed is %v", c.name, got)
 		}
 	}
 }

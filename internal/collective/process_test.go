@@ -84,7 +84,7 @@ func withChild(t *testing.T, n network, ctx context.Context, disturb func(*os.Pr
 
 func TestAKilledRankIsNamed(t *testing.T) {
 	onEachNetwork(t, func(t *testing.T, n network) {
-		withChild(t, n, patient(t), func(p *os.Process) { _ = p.Kill() }, func(err error) error {
+		withChild(t, n, testContext(t), func(p *os.Process) { _ = p.Kill() }, func(err error) error {
 			return expect(err, Gone, []int{childRank}, "rank 3")
 		})
 	})

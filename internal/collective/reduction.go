@@ -25,27 +25,27 @@ func (c *call) reduction(dst, src []byte) *Error {
 // combine is reduction with c.op applied to c.element, whether or not that overflows.
 func (c *call) combine(dst, src []byte) *Error {
 	g, root := c.group, int(c.header.Root)
-	switch verb, flat := c.header.Verb, g.layout.machines == nil; {
+	switch verb, flat := c.header.Verb, g.layout.hosts == nil; {
 	case verb == allReduce:
 		return c.allReduce(src)
 	case verb == reduceToRoot && flat:
 		return c.reduce(g.layout.all, dst, src, root, len(g.ranks))
 	case verb == reduceToRoot:
-		return c.reduceAcross(src, root)
+		return c.reduceAcrossHosts(src, root)
 	case flat:
 		for i := range g.ranks {
 			g.out[i] = piece(src, i, len(dst))
 		}
 		return c.reduceScatter(g.layout.all, dst, len(g.ranks))
 	}
-	return c.reduceScatterAcross(dst, src)
+	return c.reduceScatterAcrossHosts(dst, src)
 }
 
 func (c *call) allReduce(data []byte) *Error {
 	g := c.group
 	switch {
-	case g.layout.machines != nil:
-		return c.allReduceAcross(data)
+	case g.layout.hosts != nil:
+		return c.allReduceAcrossHosts(data)
 	case len(data) == 0:
 		return c.barrier(g.layout.all)
 	}

@@ -41,10 +41,11 @@ func TestWarmCallsDoNotAllocate(t *testing.T) {
 			return errors.Join(err, count(g, &after))
 		}
 		// One allocation in one operation on one rank would make rounds of them. The first try is cold, and a busy
-		// machine adds some for its long waits, but not every time.
+		// host adds some for its long waits, but not every time.
 		for range 10 {
-			w.ctx = patient(t)
-			if w.must(run); after.Mallocs-before.Mallocs < rounds {
+			w.ctx = testContext(t)
+			w.must(run)
+			if after.Mallocs-before.Mallocs < rounds {
 				return
 			}
 		}
@@ -52,22 +53,22 @@ func TestWarmCallsDoNotAllocate(t *testing.T) {
 	})
 }
 
-// Whether a call sleeps is up to the scheduler, so this takes a sleeper through its steps by hand.
-func TestWakingASleeperDoesNotAllocate(t *testing.T) {
+// Whether a call sleeps is up to the scheduler, so this takes a waiter through its steps by hand.
+func TestWakingAWaiterDoesNotAllocate(t *testing.T) {
 	onEachNetwork(t, func(t *testing.T, n network) {
 		w := newWorld(t, 2, n)
 		w.must(w.barrier)
 		sender, receiver, data := w.endpoints[0].World(), w.endpoints[1].World(), make([]byte, 8)
 		allocations := testing.AllocsPerRun(100, func() {
-			s, err := receiver.endpoint.newSleeper(receiver.others)
+			s, err := receiver.endpoint.newWaiter(receiver.others)
 			if err != nil {
 				t.Fatal(err)
 			}
-			defer s.retire()
+			defer s.release()
 			s.prepare(nil)
 			err = sender.Send(w.ctx, data, reduce.Uint8, 1, 0)
 			receiver.endpoint.wake(nil)
-			s.poll(longNap)
+			s.poll(longPoll)
 			if err := errors.Join(err, receiver.Recv(w.ctx, data, reduce.Uint8, 0, 0)); err != nil {
 				t.Fatal(err)
 			}
@@ -92,7 +93,7 @@ func (c countingConn) Write(h *frame.Header, payload []byte) bool {
 }
 
 func TestDataCrossesTheNetworkOncePerMachine(t *testing.T) {
-	const size, block, u8 = 5, 100_000, reduce.Uint8 // three ranks on one machine and two on another
+	const size, block, u8 = 5, 100_000, reduce.Uint8 // three ranks on one host and two on another
 	w := newWorld(t, size, mixed)
 	w.must(w.barrier)
 	var crossed atomic.Int64
@@ -126,13 +127,13 @@ func TestDataCrossesTheNetworkOncePerMachine(t *testing.T) {
 	}
 }
 
-// frugalStore refuses a client's waits beyond a limit, as the leader does.
-type frugalStore struct {
+// limitedStore refuses a client's waits beyond a limit, as the leader does.
+type limitedStore struct {
 	*memoryStore
 	waits atomic.Int32
 }
 
-func (s *frugalStore) Get(ctx context.Context, key string) ([]byte, error) {
+func (s *limitedStore) Get(ctx context.Context, key string) ([]byte, error) {
 	defer s.waits.Add(-1)
 	if s.waits.Add(1) > proto.MaxWaits {
 		return nil, errors.New("too many requests are waiting")
@@ -142,7 +143,7 @@ func (s *frugalStore) Get(ctx context.Context, key string) ([]byte, error) {
 
 func TestTheFirstRankOfALargeGroupWaitsForTheRest(t *testing.T) {
 	w := planWorld(t, proto.MaxWaits+100, plainTCP)
-	w.config.Store = &frugalStore{memoryStore: newMemoryStore()}
+	w.config.Store = &limitedStore{memoryStore: newMemoryStore()}
 	ctx, cancel := context.WithCancel(w.ctx)
 	defer cancel()
 	w.config.OnWait = func(string, []int) { cancel() }
@@ -201,7 +202,7 @@ func TestUnusedGroupsAreFreedUnlessTheyHaveFailed(t *testing.T) {
 	awaitGroups(0)
 }
 
-// countingStore counts the reads of one machine's ranks, and the distinct keys among them.
+// countingStore counts the reads of one host's ranks, and the distinct keys among them.
 type countingStore struct {
 	Store
 	reads, distinct *atomic.Int64
@@ -217,20 +218,20 @@ func (s countingStore) Get(ctx context.Context, key string) ([]byte, error) {
 }
 
 func TestARankReadsOnlyTheAddressesThatItDials(t *testing.T) {
-	const perMachine = 8
-	for _, machines := range []int{2, 4, 8} {
+	const perHost = 8
+	for _, hosts := range []int{2, 4, 8} {
 		var reads, distinct atomic.Int64
-		size, letters, seen := machines*perMachine, "", make([]sync.Map, machines)
+		size, letters, seen := hosts*perHost, "", make([]sync.Map, hosts)
 		for rank := range size {
-			letters += string(rune('a' + rank/perMachine))
+			letters += string(rune('a' + rank/perHost))
 		}
 		w := newWorld(t, size, network{"counted", func(c *Config) {
 			place(c, letters)
-			c.Store = countingStore{c.Store, &reads, &distinct, &seen[c.Rank/perMachine]}
+			c.Store = countingStore{c.Store, &reads, &distinct, &seen[c.Rank/perHost]}
 		}})
 		w.must(w.barrier)
-		amongLeaders := machines * (machines - 1)
-		got, want := [2]int{int(reads.Load()), int(distinct.Load())}, [2]int{size*(perMachine-1) + amongLeaders, size + amongLeaders}
+		amongLeaders := hosts * (hosts - 1)
+		got, want := [2]int{int(reads.Load()), int(distinct.Load())}, [2]int{size*(perHost-1) + amongLeaders, size + amongLeaders}
 		if got != want {
 			t.Errorf("%d ranks made %v reads in all and distinct for each machine, want %v", size, got, want)
 		}

@@ -12,8 +12,8 @@ import (
 	"github.com/muster/muster/internal/host/proc"
 )
 
-// identifyMachine names the running kernel, and the part of it in which abstract sockets of this user can be reached.
-func identifyMachine() (kernel, machine string, err error) {
+// identifyKernel names the running kernel, and the part of it in which abstract sockets of this user can be reached.
+func identifyKernel() (kernel, namespace string, err error) {
 	// Without /proc, all ranks look alike. They try shared memory, and use TCP where that fails.
 	network, _ := os.Readlink("/proc/thread-self/ns/net")
 	kernel = host.BootID()

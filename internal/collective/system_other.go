@@ -10,7 +10,7 @@ import (
 
 var errNeedsLinux = errors.New("collectives among several ranks need Linux")
 
-func identifyMachine() (kernel, machine string, err error) { return "", "", errNeedsLinux }
+func identifyKernel() (kernel, namespace string, err error) { return "", "", errNeedsLinux }
 
 func allowedCPUs() *big.Int { return new(big.Int) }
 

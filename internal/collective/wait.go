@@ -11,16 +11,16 @@ import (
 )
 
 const (
-	systemCallCost = 64                    // as a number of looks at shared memory
-	shortNap       = 10 * time.Millisecond // also how late a short wait may notice its context
+	systemCallCost = 64                    // in reads of shared memory
+	shortPoll      = 10 * time.Millisecond // also how late a short wait may notice its context
 	longAfter      = 50 * time.Millisecond
-	longNap        = 100 * time.Millisecond
+	longPoll       = 100 * time.Millisecond
 	reportAfter    = time.Second
 )
 
 // spins is how often to look for a frame before giving up the CPU: a few microseconds' worth.
 func (e *Endpoint) spins() int {
-	if e.crowded.Load() {
+	if e.oversubscribed.Load() {
 		return 0
 	}
 	return 1024
@@ -30,12 +30,13 @@ func (e *Endpoint) spins() int {
 func (c *call) await(ready func() bool) *Error {
 	// A yield that finds nobody else to run takes under a microsecond, and sleeping costs tens. Where ranks outnumber
 	// CPUs, a few yields let the others have their turns; more would be spinning, on a quota that all of them share.
-	yields, yield := 512, c.endpoint.rivals.yield
-	if c.endpoint.crowded.Load() {
+	yields, yield := 512, c.endpoint.yielder.yield
+	if c.endpoint.oversubscribed.Load() {
 		yields, yield = 64, yieldCPU
 	}
 	for range yields {
-		if yield(); ready() {
+		yield()
+		if ready() {
 			return nil
 		}
 	}
@@ -43,53 +44,55 @@ func (c *call) await(ready func() bool) *Error {
 }
 
 func (c *call) sleep(ready func() bool) *Error {
-	s, err := c.endpoint.newSleeper(c.watched)
+	s, err := c.endpoint.newWaiter(c.watched)
 	if err != nil {
 		return c.localFailure(fmt.Errorf("preparing to wait: %w", err))
 	}
-	defer s.retire()
+	defer s.release()
 
 	var long longWait
 	for start := time.Now(); ; {
-		// The order matters. Whatever happens after prepare ends the poll, and a verdict counts only if trying again
+		// The order matters. Whatever happens after prepare ends the poll, and an error counts only if trying again
 		// after it, with everything that the peers sent before, still fails.
 		s.prepare(c.blockedOn)
-		verdict := c.hopeless(start)
-		if done := ready(); done || verdict != nil {
-			if long.end(c, done); done {
+		err := c.waitError(start)
+		if done := ready(); done || err != nil {
+			long.end(c, done)
+			if done {
 				return nil
 			}
-			return verdict
+			return err
 		}
 		if waited := time.Since(start); waited < longAfter {
-			s.poll(shortNap)
+			s.poll(shortPoll)
 		} else {
 			long.update(c, waited)
-			s.poll(longNap)
+			s.poll(longPoll)
 		}
 	}
 }
 
-// A longWait does what a short one can do without, since all of it allocates.
+// A longWait watches the context and reports the missing ranks. Short waits skip both, since they allocate.
 type longWait struct {
-	unhook   func() bool
-	updated  time.Duration
-	told     told
-	answered []*link
-	reported []int
+	stopAfterFunc func() bool
+	updated       time.Duration
+	missingSent   missingSent
+	announcedTo   []*link
+	reported      []int
 }
 
 func (w *longWait) update(c *call, waited time.Duration) {
 	e := c.endpoint
-	if w.unhook == nil {
-		w.unhook = context.AfterFunc(c.ctx, func() { e.wake(nil) })
+	if w.stopAfterFunc == nil {
+		w.stopAfterFunc = context.AfterFunc(c.ctx, func() { e.wake(nil) })
 	}
 	if waited-w.updated < longAfter {
 		return
 	}
-	if w.updated = waited; c.number > 0 {
-		c.tell(&w.told, false)
-		w.answered = c.answerNamesakes(w.answered)
+	w.updated = waited
+	if c.number > 0 {
+		c.sendMissing(&w.missingSent, false)
+		w.announcedTo = c.announceMembership(w.announcedTo)
 	}
 	if waited >= reportAfter && e.config.OnWait != nil {
 		if missing := c.missing(); len(missing) > 0 && !slices.Equal(missing, w.reported) {
@@ -100,58 +103,58 @@ func (w *longWait) update(c *call, waited time.Duration) {
 }
 
 func (w *longWait) end(c *call, succeeded bool) {
-	if w.unhook == nil {
+	if w.stopAfterFunc == nil {
 		return
 	}
-	w.unhook()
+	w.stopAfterFunc()
 	if succeeded && c.number > 0 {
-		c.tell(&w.told, true)
+		c.sendMissing(&w.missingSent, true)
 	}
 	if w.reported != nil {
 		c.endpoint.config.OnWait("", nil)
 	}
 }
 
-// A sleeper is a goroutine that waits in poll(2), for its links or for another goroutine to ring its bell.
-type sleeper struct {
+// A waiter is a goroutine that waits in poll(2), for its links or for another goroutine to write to its eventFD.
+type waiter struct {
 	endpoint *Endpoint
-	bell     int
-	rings    [8]byte // not on the stack, from which the race detector would move it to the heap
+	eventFD  int
+	counter  [8]byte // not on the stack, from which the race detector would move it to the heap
 	links    []*link
-	polled   []unix.PollFd // one for each link, then the bell
+	polled   []unix.PollFd // one for each link, then eventFD
 }
 
-func (e *Endpoint) newSleeper(links []*link) (*sleeper, error) {
+func (e *Endpoint) newWaiter(links []*link) (*waiter, error) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	var s *sleeper
+	var s *waiter
 	if n := len(e.idle); n > 0 {
 		s, e.idle = e.idle[n-1], e.idle[:n-1]
 	} else {
 		e.reserveDescriptors()
-		bell, err := newEventDescriptor()
+		eventFD, err := newEventDescriptor()
 		if err != nil {
 			return nil, err
 		}
-		s = &sleeper{endpoint: e, bell: bell}
+		s = &waiter{endpoint: e, eventFD: eventFD}
 	}
 	s.links = append(s.links[:0], links...)
 	for _, l := range links {
-		l.sleepers.Add(1)
+		l.waiters.Add(1)
 	}
-	e.sleeping = append(e.sleeping, s)
+	e.waiting = append(e.waiting, s)
 	return s, nil
 }
 
-func (s *sleeper) retire() {
+func (s *waiter) release() {
 	for _, l := range s.links {
-		l.sleepers.Add(-1)
+		l.waiters.Add(-1)
 	}
 	e := s.endpoint
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	i := slices.Index(e.sleeping, s)
-	e.sleeping = slices.Delete(e.sleeping, i, i+1)
+	i := slices.Index(e.waiting, s)
+	e.waiting = slices.Delete(e.waiting, i, i+1)
 	if e.closed.Load() {
 		s.close()
 	} else {
@@ -159,23 +162,23 @@ func (s *sleeper) retire() {
 	}
 }
 
-func (s *sleeper) close() { closeDescriptor(s.bell) }
+func (s *waiter) close() { closeDescriptor(s.eventFD) }
 
-var oneRing = binary.NativeEndian.AppendUint64(nil, 1)
+var wakeUp = binary.NativeEndian.AppendUint64(nil, 1)
 
-// wake makes the sleepers look again.
-func (e *Endpoint) wake(except *sleeper) {
+// wake makes the waiters look again.
+func (e *Endpoint) wake(except *waiter) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	for _, s := range e.sleeping {
+	for _, s := range e.waiting {
 		if s != except {
-			_, _ = unix.Write(s.bell, oneRing) // fails only if it has been rung already, 2^64 times
+			_, _ = unix.Write(s.eventFD, wakeUp) // fails only if the counter is full, which wakes it too
 		}
 	}
 }
 
-// prepare also empties the links, which brings in the notices and frees any peer that is stuck writing to us.
-func (s *sleeper) prepare(blockedOn *link) {
+// prepare also empties the links, which brings in the control messages and frees any peer that is stuck writing to us.
+func (s *waiter) prepare(blockedOn *link) {
 	s.polled = s.polled[:0]
 	for _, l := range s.links {
 		fd, events := -1, int16(0)
@@ -187,10 +190,10 @@ func (s *sleeper) prepare(blockedOn *link) {
 		l.reading.Unlock()
 		s.polled = append(s.polled, unix.PollFd{Fd: int32(fd), Events: events})
 	}
-	s.polled = append(s.polled, unix.PollFd{Fd: int32(s.bell), Events: unix.POLLIN})
+	s.polled = append(s.polled, unix.PollFd{Fd: int32(s.eventFD), Events: unix.POLLIN})
 }
 
-func (s *sleeper) poll(limit time.Duration) {
+func (s *waiter) poll(limit time.Duration) {
 	if n, _ := unix.Poll(s.polled, int(limit.Milliseconds())); n <= 0 {
 		return
 	}
@@ -201,12 +204,12 @@ func (s *sleeper) poll(limit time.Duration) {
 				l.conn.Woken()
 			}
 			l.reading.Unlock()
-			if l.sleepers.Load() > 1 { // the others may have missed what Woken has just used up
+			if l.waiters.Load() > 1 { // the others may have missed what Woken has just used up
 				s.endpoint.wake(s)
 			}
 		}
 	}
 	if s.polled[len(s.links)].Revents != 0 {
-		_, _ = unix.Read(s.bell, s.rings[:])
+		_, _ = unix.Read(s.eventFD, s.counter[:])
 	}
 }

@@ -14,13 +14,13 @@ var ErrCorrupt = errors.New("received a corrupt frame")
 type Kind uint64
 
 const (
-	Collective Kind = iota // a piece of a group's current collective
-	Message                // a piece of what Send sends
-	Credit                 // lets the sender of a Message go on
-	Failure                // the sender's group has failed; the payload says why
-	Waiting                // the sender is held up; the payload says by whom
-	Namesake               // as Waiting, for a rank that seems to have given the group other members
-	Epoch                  // carries nothing but its epoch
+	Collective   Kind = iota // a piece of a group's current collective
+	Message                  // a piece of what Send sends
+	Credit                   // lets the sender of a Message go on
+	Failure                  // the sender's group has failed; the payload says why
+	Waiting                  // the sender has waited for long; the payload lists the missing ranks
+	OtherMembers             // as Waiting, for a rank that seems to have given the group other members
+	Epoch                    // carries nothing but its epoch
 )
 
 // A Stream is a sequence of frames that arrive in order. Streams share a connection but never wait for each other.

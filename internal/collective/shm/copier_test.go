@@ -37,7 +37,8 @@ func TestTheCopierFollowsItsTrialsButNotOneOutlier(t *testing.T) {
 		trial    float64
 		bypasses bool
 	}{{far, false}, {near, false}, {far, false}, {far, true}, {far, true}, {far, true}, {near, true}, {near, false}} {
-		if c.vote(step.trial); c.bypasses() != step.bypasses {
+		c.vote(step.trial)
+		if c.bypasses() != step.bypasses {
 			t.Fatalf("after trial %d, bypasses is %v", i, c.bypasses())
 		}
 	}

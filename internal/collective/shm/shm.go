@@ -89,10 +89,10 @@ type Conn struct {
 	released position // the last that was seen of out.released
 	copier   copier
 
-	in     queue
-	peeked position // where Release moves to
-	hungUp bool
-	bells  [64]byte // not on the stack, from which the race detector would move it to the heap
+	in      queue
+	peeked  position // where Release moves to
+	hungUp  bool
+	wakeUps [64]byte // not on the stack, from which the race detector would move it to the heap
 }
 
 // queueSize is one direction's memory for payloads of up to maxPayload bytes, which is a power of two.
@@ -128,7 +128,8 @@ func (c *Conn) Write(h *frame.Header, payload []byte) bool {
 		room, next = q.place(s, uint32(len(payload)))
 	}
 	if !c.fits(next) {
-		if c.released = unpack(q.released.Load()); !c.fits(next) {
+		c.released = unpack(q.released.Load())
+		if !c.fits(next) {
 			return false
 		}
 	}
@@ -183,8 +184,8 @@ func (c *Conn) Release() {
 // wake ignores errors: a full socket wakes the peer anyway, and a closed one is noticed by reading.
 func (c *Conn) wake(waits *atomic.Bool) {
 	if waits.Swap(false) {
-		var bell [1]byte
-		_ = unix.Send(c.socket, bell[:], unix.MSG_NOSIGNAL)
+		var wakeUp [1]byte
+		_ = unix.Send(c.socket, wakeUp[:], unix.MSG_NOSIGNAL)
 	}
 }
 
@@ -197,7 +198,7 @@ func (c *Conn) Watch(room bool) (int, int16) {
 }
 
 func (c *Conn) Woken() {
-	if n, err := unix.Read(c.socket, c.bells[:]); n <= 0 && err != unix.EAGAIN && err != unix.EINTR {
+	if n, err := unix.Read(c.socket, c.wakeUps[:]); n <= 0 && err != unix.EAGAIN && err != unix.EINTR {
 		c.hungUp = true
 	}
 }

@@ -69,7 +69,8 @@ func readAll(t testing.TB, key *[32]byte, stream []byte) (frames int, err error)
 	_ = unix.Shutdown(writer.socket, unix.SHUT_WR)
 	for err == nil {
 		var h *frame.Header
-		if h, _, err = reader.Peek(); h != nil {
+		h, _, err = reader.Peek()
+		if h != nil {
 			reader.Release()
 			frames++
 		}

@@ -110,7 +110,8 @@ func newWork(ctx context.Context, g *collective.Group, operation string, bytes i
 		w.call = func() error { return g.AllToAll(ctx, dst, src, t, nil, nil) }
 	}
 	w.input = make([]float32, inputs)
-	if w.output = w.input; outputs >= 0 { // else in place
+	w.output = w.input
+	if outputs >= 0 { // else in place
 		w.output = make([]float32, outputs)
 	}
 	dst, src = asBytes(w.output), asBytes(w.input)

@@ -22,7 +22,8 @@ func TestMeasureChecksWhatItTimes(t *testing.T) {
 		t.Error("an unknown operation was timed")
 	}
 	w, _ := newWork(t.Context(), alone, "allgather", 400)
-	if w.call = func() error { return nil }; w.check(0) == nil {
+	w.call = func() error { return nil }
+	if w.check(0) == nil {
 		t.Error("a call that does nothing passed the check")
 	}
 }

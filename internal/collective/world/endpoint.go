@@ -63,7 +63,7 @@ func (w *World) open(ctx context.Context) (*collective.Endpoint, error) {
 	for task, cause := range w.aborts {
 		endpoint.Abort(task, cause)
 	}
-	for _, rank := range w.goneOrder {
+	for _, rank := range w.lossOrder {
 		endpoint.Fail(rank, w.gone[rank])
 	}
 	w.endpoint = endpoint

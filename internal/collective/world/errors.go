@@ -10,8 +10,8 @@ import (
 	"github.com/muster/muster/internal/wire/proto"
 )
 
-// Explain gives the error of a group's call the form that the job's own errors have, so that each face of this
-// package has one kind to translate: where a rank is gone or time ran out, the result wraps a [proto.Error].
+// Explain gives the error of a group's call the form that the job's own errors have, so that Go and Python each
+// have one kind to translate: where a rank is gone or time ran out, the result wraps a [proto.Error].
 func (w *World) Explain(err error) error {
 	failure, ok := errors.AsType[*collective.Error](err)
 	if !ok {
@@ -35,13 +35,13 @@ func (w *World) Explain(err error) error {
 // exitCode waits a little, since a rank's links close before its agent can say how it ended. It waits only once: a
 // rank that has closed its groups may well live on.
 func (w *World) exitCode(rank int) int {
-	const patience, step = 250 * time.Millisecond, time.Millisecond
+	const timeout, step = 250 * time.Millisecond, time.Millisecond
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if w.firstLoss.IsZero() {
 		w.firstLoss = time.Now()
 	}
-	for w.gone[rank].Kind == "" && time.Since(w.firstLoss) < patience {
+	for w.gone[rank].Kind == "" && time.Since(w.firstLoss) < timeout {
 		w.mu.Unlock()
 		time.Sleep(step)
 		w.mu.Lock()

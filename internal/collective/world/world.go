@@ -1,6 +1,6 @@
 // Package world joins package collective to a job: it gets a rank's key and its peers' addresses from the agent,
 // passes on the news of ranks and tasks that have ended, and keeps the groups by name. Package muster and the C
-// library are its two faces.
+// library are its two users.
 package world
 
 import (
@@ -34,12 +34,12 @@ type World struct {
 	opened   int64          // how many endpoints this rank has had, counting ours; belongs to the token's holder
 
 	mu        sync.Mutex
-	endpoint  *collective.Endpoint // nil until a collective needs it; the next five fields are what it has missed
+	endpoint  *collective.Endpoint // nil until a collective needs it; the next five fields are replayed to it
 	task      uint64
 	taskOver  bool
 	aborts    map[uint64]error
 	gone      map[int]proto.Error
-	goneOrder []int // the first to go takes the blame
+	lossOrder []int // the first is blamed
 	named     map[string]*Group
 	unasked   func(wire.Frame)
 	closed    bool
@@ -105,7 +105,7 @@ func (w *World) start(session *client.Session, place proto.Place) *World {
 	w.opening, w.aborts, w.gone = make(chan struct{}, 1), map[uint64]error{}, map[int]proto.Error{}
 	w.all = &Group{World: w, Name: worldName, Rank: w.Rank, Ranks: job.RanksWhere(w.Size, func(int) bool { return true })}
 	w.named = map[string]*Group{worldName: w.all}
-	session.Handle(w.hear)
+	session.Handle(w.handleFrame)
 	w.helpers.Go(func() {
 		<-session.Done()
 		if err := session.Err(); !errors.Is(err, client.ErrClosed) {
@@ -135,7 +135,7 @@ func (w *World) Handle(unasked func(wire.Frame)) {
 	w.unasked = unasked
 }
 
-func (w *World) hear(f wire.Frame) {
+func (w *World) handleFrame(f wire.Frame) {
 	switch m := f.Message.(type) {
 	case proto.Left:
 		for _, departure := range m.Ranks {
@@ -160,7 +160,7 @@ func (w *World) lose(departure proto.Error) {
 	if _, known := w.gone[departure.Rank]; known {
 		return
 	}
-	w.goneOrder = append(w.goneOrder, departure.Rank)
+	w.lossOrder = append(w.lossOrder, departure.Rank)
 	w.gone[departure.Rank] = departure
 	if w.endpoint != nil {
 		w.endpoint.Fail(departure.Rank, departure)
