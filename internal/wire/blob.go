@@ -5,12 +5,30 @@ import (
 	"io"
 	"net"
 	"os"
+	"runtime"
 	"slices"
 	"sync/atomic"
+	"syscall"
 )
 
 // shareFrom is the size from which a body is kept in shared memory, so that passing it on costs no copy.
 const shareFrom = 256 << 10
+
+// A process keeps bodies in shared memory only while they take less than 1/descriptorShare of its limit on open
+// files. Further ones go on the heap, and cross sockets as bytes, so that this limit is no limit on queues. From
+// alwaysShareFrom on, memory runs out before descriptors do.
+const descriptorShare, alwaysShareFrom = 16, 256 << 20
+
+// sharedBodies counts the bodies of this process that are in shared memory.
+var sharedBodies atomic.Int64
+
+func mayShare(size int64) bool {
+	var limit syscall.Rlimit
+	if size >= alwaysShareFrom || syscall.Getrlimit(syscall.RLIMIT_NOFILE, &limit) != nil {
+		return true
+	}
+	return uint64(sharedBodies.Load()) < limit.Cur/descriptorShare
+}
 
 // Blob is the body of a frame: bytes, or open files of which the first holds the bytes. It is immutable. A nil
 // Blob is empty.
@@ -18,10 +36,11 @@ const shareFrom = 256 << 10
 // Files are closed when the last reference is released. Whoever makes or receives a Blob has one reference; Send
 // takes its own.
 type Blob struct {
-	bytes []byte
-	files []*os.File
-	size  int64
-	refs  atomic.Int32
+	bytes   []byte
+	files   []*os.File
+	size    int64
+	refs    atomic.Int32
+	uncount runtime.Cleanup // for a body in shared memory that is dropped without Release
 }
 
 // Bytes makes a body of data, which the caller must not change afterwards. It needs no Release.
@@ -30,7 +49,7 @@ func Bytes(data []byte) *Blob { return &Blob{bytes: data, size: int64(len(data))
 // Share makes a body of a copy of head and data, in shared memory if it is large.
 func Share(head, data []byte) (*Blob, error) {
 	size := len(head) + len(data)
-	if size < shareFrom {
+	if size < shareFrom || !mayShare(int64(size)) {
 		return Bytes(slices.Concat(head, data)), nil
 	}
 	return fill(int64(size), func(f *os.File) error {
@@ -45,7 +64,23 @@ func Files(files ...*os.File) *Blob { return withFiles(files, 0) }
 func withFiles(files []*os.File, size int64) *Blob {
 	b := &Blob{files: files, size: size}
 	b.refs.Store(1)
+	if size > 0 {
+		sharedBodies.Add(1)
+		b.uncount = runtime.AddCleanup(b, func(struct{}) { sharedBodies.Add(-1) }, struct{}{})
+	}
 	return b
+}
+
+// received makes a body of the descriptors that came with a frame. It takes them over.
+func received(files []*os.File, size int64) (*Blob, error) {
+	keep := size == 0 || mayShare(size)
+	b := withFiles(files, size)
+	if keep {
+		return b, nil
+	}
+	defer b.Release()
+	data, err := b.Read()
+	return Bytes(data), err
 }
 
 func fill(size int64, write func(*os.File) error) (*Blob, error) {
@@ -65,6 +100,13 @@ func readBlob(r io.Reader, size int64) (*Blob, error) {
 	if size < shareFrom {
 		data := make([]byte, size)
 		_, err := io.ReadFull(r, data)
+		return Bytes(data), err
+	}
+	if !mayShare(size) {
+		data, err := io.ReadAll(io.LimitReader(r, size))
+		if err == nil && int64(len(data)) < size {
+			err = io.ErrUnexpectedEOF
+		}
 		return Bytes(data), err
 	}
 	return fill(size, func(f *os.File) error {
@@ -115,9 +157,17 @@ func (b *Blob) Retain() *Blob {
 
 // Release gives one reference up.
 func (b *Blob) Release() {
-	if b != nil && b.files != nil && b.refs.Add(-1) == 0 {
-		for _, f := range b.files {
-			f.Close()
-		}
+	if b == nil || b.files == nil {
+		return
+	}
+	if left := b.refs.Add(-1); left != 0 {
+		return
+	}
+	for _, f := range b.files {
+		f.Close()
+	}
+	if b.size > 0 {
+		b.uncount.Stop()
+		sharedBodies.Add(-1)
 	}
 }

@@ -191,7 +191,11 @@ func (c *Conn) encode(buf []byte, f Frame) (_ []byte, err error) {
 		if buf, err = appendHead(buf, f, len(files), maxHeader); err != nil {
 			return nil, err
 		}
-		return buf[:0], c.unix.writeWithFiles(buf, files)
+		err = c.unix.writeWithFiles(buf, files)
+		buf = buf[:0]
+		if !errors.Is(err, errTooManyInFlight) || f.Body.size == 0 { // a body in shared memory can go as bytes instead
+			return buf, err
+		}
 	}
 	if buf, err = appendHead(buf, f, 0, maxHeader); err != nil || f.Body == nil {
 		return buf, err

@@ -72,15 +72,15 @@ func (s *unixStream) claim(count int, size int64) (*Blob, error) {
 	if s == nil || len(s.arrived) < count {
 		return nil, violationf("a frame came without its descriptors")
 	}
-	body := withFiles(s.arrived[:count:count], size)
+	files := s.arrived[:count:count]
 	s.arrived = s.arrived[count:]
 	if size > 0 {
-		if _, err := body.files[0].ReadAt(make([]byte, 1), size-1); err != nil {
-			body.Release()
+		if _, err := files[0].ReadAt(make([]byte, 1), size-1); err != nil {
+			Files(files...).Release()
 			return nil, violationf("a frame's shared memory does not hold its %d bytes", size)
 		}
 	}
-	return body, nil
+	return received(files, size)
 }
 
 func (s *unixStream) discard() {
@@ -90,6 +90,8 @@ func (s *unixStream) discard() {
 	}
 }
 
+var errTooManyInFlight = errors.New("too many descriptors in flight: raise the limit on open files")
+
 func (s *unixStream) writeWithFiles(head []byte, files []*os.File) error {
 	fds := make([]int, len(files))
 	for i, f := range files {
@@ -98,7 +100,7 @@ func (s *unixStream) writeWithFiles(head []byte, files []*os.File) error {
 	n, _, err := s.WriteMsgUnix(head, syscall.UnixRights(fds...), nil)
 	runtime.KeepAlive(files)
 	if errors.Is(err, syscall.ETOOMANYREFS) { // the link is sound, so its reader would never notice
-		return errors.New("too many descriptors in flight: raise the limit on open files")
+		return errTooManyInFlight
 	}
 	if err == nil && n < len(head) {
 		_, err = s.Write(head[n:])
