@@ -28,47 +28,50 @@ type driver struct {
 	session *client.Session
 	room    *semaphore.Weighted
 
-	mu     sync.Mutex
-	calls  map[uint64]*call
-	closed error // why there are no more
+	mu      sync.Mutex
+	calls   map[uint64]*call
+	streams map[uint64]*call // those of the calls
+	closed  error            // why there are no more
 }
 
 // call is one submitted task.
 type call struct {
+	id      uint64 // rises in the pool's order
 	name    string
 	ranks   []int
 	weight  int64
-	items   chan wire.Frame // of a stream; closed with done
+	items   *itemBuffer // nil unless it streams
 	unwatch func() bool
 
 	done    chan struct{}
-	results []*wire.Blob // in the order of ranks
-	missing int
+	results map[int][]byte // by rank
 	err     error
 }
 
 func newDriver(session *client.Session) *driver {
-	d := &driver{session: session, room: semaphore.NewWeighted(queueBytes), calls: map[uint64]*call{}}
-	session.Handle(d.passedOn)
+	d := &driver{session: session, room: semaphore.NewWeighted(queueBytes), calls: map[uint64]*call{}, streams: map[uint64]*call{}}
+	session.Handle(d.handleUnasked)
 	go func() {
 		<-session.Done()
 		err := publicError(session.Err())
-		for _, id := range d.close(err) {
-			d.finish(id, err)
+		for _, c := range d.close(err) {
+			d.fail(c, err)
 		}
 	}()
 	return d
 }
 
 // start submits a task, unless err is set already. It takes over the bodies.
-func (p *Pool) start(ctx context.Context, submit proto.Submit, bodies []*wire.Blob, err error, items chan wire.Frame) *call {
+func (p *Pool) start(ctx context.Context, submit proto.Submit, bodies []*wire.Blob, err error, items *itemBuffer) *call {
 	defer releaseAll(bodies)
 	d := p.driver
-	c := &call{name: submit.Name, ranks: p.ranks, items: items, done: make(chan struct{}), missing: len(p.ranks)}
-	for _, body := range bodies {
-		c.weight += body.Len()
+	c := &call{name: submit.Name, ranks: p.ranks, items: items, done: make(chan struct{}), results: map[int][]byte{}}
+	if items == nil { // a stream may stay open for any time, so it must not keep others out
+		for _, body := range bodies {
+			c.weight += body.Len()
+		}
+		c.weight = min(max(c.weight, queueBytes/queueTasks), queueBytes)
 	}
-	c.weight = min(max(c.weight, queueBytes/queueTasks), queueBytes)
 	if err == nil && len(p.ranks) == 0 {
 		err = errors.New("task " + submit.Name + " was given no ranks to run on")
 	}
@@ -82,13 +85,16 @@ func (p *Pool) start(ctx context.Context, submit proto.Submit, bodies []*wire.Bl
 		err = d.closed
 	}
 	if err != nil {
-		c.end(err)
+		c.err = err
+		close(c.done)
 		return c
 	}
 
-	c.results = make([]*wire.Blob, len(c.ranks))
-	id := d.session.Expect(func(f wire.Frame) bool { d.replied(ctx, f); return false })
-	d.calls[id] = c
+	id := d.session.Expect(func(f wire.Frame) bool { d.handleReply(ctx, c, f); return false })
+	c.id, d.calls[id] = id, c
+	if items != nil {
+		d.streams[id] = c
+	}
 	submit.Ranks = p.ranks
 	if len(bodies) == 1 {
 		d.session.Send(wire.Frame{Message: submit, Call: id, Body: bodies[0]})
@@ -99,105 +105,107 @@ func (p *Pool) start(ctx context.Context, submit proto.Submit, bodies []*wire.Bl
 		d.session.Send(wire.Frame{Message: submit, Call: id})
 	}
 	c.unwatch = context.AfterFunc(ctx, func() {
-		d.cancel(id)
-		time.AfterFunc(client.CancelTime, func() { d.finish(id, context.Cause(ctx)) })
+		d.cancel(c)
+		time.AfterFunc(client.CancelTime, func() { d.fail(c, context.Cause(ctx)) })
 	})
+	for _, stream := range d.streams {
+		d.unblock(stream)
+	}
 	return c
 }
 
-func (d *driver) cancel(id uint64) { d.session.Send(wire.Frame{Message: proto.Cancel{}, Call: id}) }
+func (d *driver) cancel(c *call) { d.session.Send(wire.Frame{Message: proto.Cancel{}, Call: c.id}) }
 
-func (d *driver) replied(ctx context.Context, f wire.Frame) {
+// readBody returns the bytes of a body and releases it, so that results which wait to be read hold no descriptors.
+func readBody(body *wire.Blob) ([]byte, error) {
+	defer body.Release()
+	return body.Read()
+}
+
+func (d *driver) handleReply(ctx context.Context, c *call, f wire.Frame) {
+	data, err := readBody(f.Body)
 	d.mu.Lock()
-	c, over, err := d.calls[f.Call], true, error(nil)
+	defer d.mu.Unlock()
+	if d.calls[c.id] == nil {
+		return
+	}
 	switch m := f.Message.(type) {
 	case proto.Error:
 		err = publicError(client.WithContextError(ctx, m))
 	case proto.Result:
-		if c == nil {
-			f.Body.Release()
-		} else if m.Error != "" {
+		c.results[m.Rank] = data
+		if m.Error != "" {
 			err = &TaskError{Rank: m.Rank, Task: c.name, Message: m.Error}
-		} else if i, ours := slices.BinarySearch(c.ranks, m.Rank); ours {
-			c.results[i], c.missing = f.Body, c.missing-1
-			over = c.missing == 0
 		}
 	}
-	d.mu.Unlock()
-	if over {
-		d.finish(f.Call, err)
+	if err != nil || len(c.results) == len(c.ranks) {
+		d.finish(c, err)
 	}
 }
 
-func (d *driver) finish(id uint64, err error) {
+func (d *driver) fail(c *call, err error) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	c := d.calls[id]
-	if c == nil {
+	d.finish(c, err)
+}
+
+// finish ends a call, unless it has ended. The caller holds d.mu.
+func (d *driver) finish(c *call, err error) {
+	if d.calls[c.id] == nil {
 		return
 	}
 	if c.items != nil && err != nil { // nobody will take the other ranks' items
-		d.cancel(id)
+		d.cancel(c)
 	}
-	delete(d.calls, id)
-	d.session.Forget(id)
+	delete(d.calls, c.id)
+	delete(d.streams, c.id)
+	d.session.Forget(c.id)
 	c.unwatch()
-	c.end(err)
+	c.err = err
+	close(c.done)
 	d.room.Release(c.weight)
 }
 
-func (c *call) end(err error) {
-	if c.err = err; err != nil {
-		releaseAll(c.results)
-	}
-	close(c.done)
-	if c.items != nil {
-		close(c.items)
-	}
-}
-
-// passedOn takes what workers send back while a task runs.
-func (d *driver) passedOn(f wire.Frame) {
+// handleUnasked takes what workers send back while a task runs.
+func (d *driver) handleUnasked(f wire.Frame) {
+	data, err := readBody(f.Body)
 	switch m := f.Message.(type) {
 	case proto.Item:
 		d.mu.Lock()
 		defer d.mu.Unlock()
-		if c := d.calls[m.Task]; c != nil && c.items != nil {
-			c.items <- f
-			return
+		if stream := d.streams[m.Task]; stream != nil && err != nil {
+			d.finish(stream, err)
+		} else if stream != nil {
+			stream.items.push(bufferedItem{f.Call, m.Rank, data})
+			d.unblock(stream)
 		}
 	case proto.Output:
-		text, _ := f.Body.Read()
 		to := os.Stdout
 		if m.Stderr {
 			to = os.Stderr
 		}
-		to.Write(text)
+		to.Write(data)
 		d.session.Send(wire.Frame{Message: proto.OK{}, Call: f.Call})
 	}
-	f.Body.Release()
 }
 
 // close refuses further calls, and returns those that are under way.
-func (d *driver) close(why error) []uint64 {
+func (d *driver) close(why error) []*call {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	d.closed = cmp.Or(d.closed, why)
-	return slices.Collect(maps.Keys(d.calls))
+	return slices.Collect(maps.Values(d.calls))
 }
 
 // drain waits for the calls that are under way. It cancels streams, whose reader may be gone.
 func (d *driver) drain() {
-	var waits []<-chan struct{}
-	d.close(ErrClosed)
-	d.mu.Lock()
-	for id, c := range d.calls {
-		if waits = append(waits, c.done); c.items != nil {
-			d.cancel(id)
+	calls := d.close(ErrClosed)
+	for _, c := range calls {
+		if c.items != nil {
+			d.cancel(c)
 		}
 	}
-	d.mu.Unlock()
-	for _, done := range waits {
-		<-done
+	for _, c := range calls {
+		<-c.done
 	}
 }

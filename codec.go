@@ -35,12 +35,3 @@ func decode[T any](data []byte) (value T, err error) {
 	err = gob.NewDecoder(bytes.NewReader(data)).Decode(&value)
 	return value, err
 }
-
-func decodeBody[T any](body *wire.Blob) (value T, err error) {
-	defer body.Release()
-	data, err := body.Read()
-	if err != nil {
-		return value, err
-	}
-	return decode[T](data)
-}

@@ -104,7 +104,8 @@ func (p *Pool) startAgent(ctx context.Context, size int) (*client.Session, error
 		SysProcAttr: &syscall.SysProcAttr{Setsid: true}, // Ctrl-C is for the driver
 	}
 	err = agent.Start()
-	if theirs.Close(); err != nil {
+	theirs.Close()
+	if err != nil {
 		ours.Close()
 		return nil, fmt.Errorf("starting the pool's agent, which needs Linux: %w", err)
 	}
@@ -157,15 +158,16 @@ func (p *Pool) Close() error {
 // cancelled.
 func (p *Pool) Abort() {
 	if p.exited == nil {
-		for _, id := range p.close(ErrClosed) {
-			p.cancel(id)
+		for _, c := range p.close(ErrClosed) {
+			p.cancel(c)
 		}
 	}
 	p.leave(proto.Stop{Now: true})
 }
 
 func (p *Pool) leave(stop proto.Stop) {
-	if p.close(ErrClosed); p.exited != nil {
+	p.close(ErrClosed)
+	if p.exited != nil {
 		p.session.Send(wire.Frame{Message: stop})
 		<-p.exited
 	}

@@ -4,6 +4,8 @@ import (
 	"bytes"
 	"context"
 	"errors"
+	"iter"
+	"math/rand/v2"
 	"os"
 	"slices"
 	"strings"
@@ -236,6 +238,112 @@ func TestStreams(t *testing.T) {
 	}
 	if made, err := note.Call(ctx, pool, 0); err != nil || len(made[0]) > 3+5+1 {
 		t.Errorf("the stream ran ahead of its reader: %v, %v", made, err)
+	}
+}
+
+func TestStreamsMayBeReadInAnyOrderWithCallsInBetween(t *testing.T) {
+	ctx, pool := startPool(t, 2)
+	var streams []func() (muster.Item[int], error, bool)
+	for range 3 {
+		next, stop := iter.Pull2(countUp.Stream(ctx, pool, 300))
+		defer stop()
+		if _, err, _ := next(); err != nil {
+			t.Fatal(err)
+		}
+		streams = append(streams, next)
+	}
+	if _, err := pid.Call(ctx, pool, nothing{}); err != nil {
+		t.Fatal(err)
+	}
+	for i, next := range slices.Backward(streams) {
+		count := 1
+		for _, err, ok := next(); ok && err == nil; _, err, ok = next() {
+			count++
+		}
+		if count != 600 {
+			t.Errorf("stream %d gave %d items", i, count)
+		}
+	}
+}
+
+func TestACallBehindAFullStreamFailsAndNamesIt(t *testing.T) {
+	ctx, pool := startPool(t, 2)
+	read := 0
+	for item, err := range countUp.Stream(ctx, pool.On(0), 1<<40) {
+		if err != nil || item.Value != read {
+			t.Fatalf("item %d: %v, %v", read, item, err)
+		}
+		if read == 0 {
+			if _, err := pid.Call(ctx, pool.On(1), nothing{}); err != nil {
+				t.Errorf("on another rank: %v", err)
+			}
+			_, err := pid.Call(ctx, pool, nothing{})
+			if err := refused(err, "task pid waits behind the stream count up"); err != nil {
+				t.Error(err)
+			}
+		}
+		read++
+		if read == 2000 {
+			break
+		}
+	}
+	if _, err := pid.Call(ctx, pool, nothing{}); err != nil {
+		t.Errorf("afterwards: %v", err)
+	}
+}
+
+func TestContextsThatEndWhileArgumentsAreSentHarmNoOtherCall(t *testing.T) {
+	ctx, pool := startPool(t, 2)
+	random := rand.New(rand.NewPCG(1, 2))
+	for range 100 {
+		data := bytes.Repeat([]byte{7}, 1+random.IntN(1<<20))
+		short, cancel := context.WithTimeout(ctx, time.Duration(random.IntN(500))*time.Microsecond)
+		flip.Scatter(short, pool, [][]byte{data, data})
+		cancel()
+		got, err := flip.Call(ctx, pool, data)
+		if err != nil || !bytes.Equal(got[1], append(data[1:len(data):len(data)], 1)) {
+			t.Fatalf("a call with %d bytes got others, or %v", len(data), err)
+		}
+	}
+}
+
+func TestDescriptorsLimitNeitherTasksNorResults(t *testing.T) {
+	var limit syscall.Rlimit
+	syscall.Getrlimit(syscall.RLIMIT_NOFILE, &limit)
+	ctx, pool := startPool(t, 1)
+	defer syscall.Setrlimit(syscall.RLIMIT_NOFILE, &limit)
+	syscall.Setrlimit(syscall.RLIMIT_NOFILE, &syscall.Rlimit{Cur: 100, Max: limit.Max})
+
+	data := bytes.Repeat([]byte{7}, 300_000)
+	var futures []*muster.Future[[]byte]
+	for range 200 {
+		futures = append(futures, flip.Submit(ctx, pool, data))
+	}
+	<-futures[len(futures)-1].Done()
+	for _, future := range futures {
+		if got, err := future.Wait(); err != nil || !bytes.Equal(got[0], append(data[1:len(data):len(data)], 0)) {
+			t.Fatalf("a result has other bytes, or %v", err)
+		}
+	}
+}
+
+var wander = muster.Register("wander", func(context.Context, *muster.Group, nothing) (string, error) {
+	defer os.Chdir("/")
+	return os.Getwd()
+})
+
+func TestATasksFolderEndsWithIt(t *testing.T) {
+	start, _ := os.Getwd()
+	ctx, pool := startPool(t, 1)
+	dir := t.TempDir()
+	t.Chdir(dir)
+	for _, want := range []string{dir, dir, start} {
+		if want == start {
+			os.Remove(dir) // as on a machine that lacks it
+		}
+		if got, err := wander.Call(ctx, pool, nothing{}); err != nil || got[0] != want {
+			t.Errorf("the task ran in %v, not in %s: %v", got, want, err)
+		}
 	}
 }
 

@@ -3,7 +3,6 @@ package muster
 import (
 	"context"
 	"fmt"
-	"iter"
 	"strings"
 	"sync"
 	"syscall"
@@ -97,13 +96,13 @@ func (t *Task[In, Out]) submit(ctx context.Context, pool *Pool, args ...In) *Fut
 	bodies, err := encodeArgs(t.name, args...)
 	c := pool.start(ctx, proto.Submit{Name: t.name, Gather: true}, bodies, err, nil)
 	return &Future[Out]{c.done, sync.OnceValues(func() ([]Out, error) {
-		if <-c.done; c.err != nil {
+		<-c.done
+		if c.err != nil {
 			return nil, c.err
 		}
-		results := make([]Out, len(c.results))
-		for i, body := range c.results {
-			if results[i], err = decodeBody[Out](body); err != nil {
-				releaseAll(c.results[i+1:])
+		results := make([]Out, len(c.ranks))
+		for i, rank := range c.ranks {
+			if results[i], err = decode[Out](c.results[rank]); err != nil {
 				return nil, fmt.Errorf("decoding the result of task %s: %w", t.name, err)
 			}
 		}
@@ -122,53 +121,3 @@ func (f *Future[Out]) Done() <-chan struct{} { return f.done }
 
 // Wait returns what [Task.Call] would.
 func (f *Future[Out]) Wait() ([]Out, error) { return f.wait() }
-
-// StreamTask is a task that sends its caller any number of values. [RegisterStream] makes one.
-type StreamTask[In, Out any] struct{ name string }
-
-// Item is one value of a stream.
-type Item[Out any] struct {
-	_     struct{} // literals must name their fields, so that more can be added
-	Rank  int
-	Value Out
-}
-
-// RegisterStream is [Register] for a task that streams. yield waits while the caller is behind, and fails when the
-// caller has stopped listening.
-func RegisterStream[In, Out any](name string, f func(ctx context.Context, g *Group, arg In, yield func(Out) error) error) *StreamTask[In, Out] {
-	register(name, func(ctx context.Context, g *Group, arg In, emit func(*wire.Blob) error) (*wire.Blob, error) {
-		var yielding sync.Mutex // the driver has room for one item of each rank
-		return nil, f(ctx, g, arg, func(value Out) error {
-			yielding.Lock()
-			defer yielding.Unlock()
-			body, err := encode(nil, value)
-			if err != nil {
-				return fmt.Errorf("encoding an item: %w", err)
-			}
-			return emit(body)
-		})
-	})
-	return &StreamTask[In, Out]{name}
-}
-
-// Stream runs the task on each of the pool's ranks, and yields their items as they come. An error is the last thing
-// yielded. Leaving the loop early cancels the task.
-func (t *StreamTask[In, Out]) Stream(ctx context.Context, pool *Pool, arg In) iter.Seq2[Item[Out], error] {
-	return func(yield func(Item[Out], error) bool) {
-		ctx, cancel := context.WithCancel(ctx)
-		defer cancel()
-		items := make(chan wire.Frame, pool.Size()) // a rank sends no more until its last is acknowledged
-		bodies, err := encodeArgs(t.name, arg)
-		c := pool.start(ctx, proto.Submit{Name: t.name}, bodies, err, items)
-		for f := range items {
-			pool.session.Send(wire.Frame{Message: proto.OK{}, Call: f.Call})
-			value, err := decodeBody[Out](f.Body)
-			if !yield(Item[Out]{Rank: f.Message.(proto.Item).Rank, Value: value}, err) || err != nil {
-				return
-			}
-		}
-		if c.err != nil {
-			yield(Item[Out]{}, c.err)
-		}
-	}
-}

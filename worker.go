@@ -56,8 +56,9 @@ var buildName = sync.OnceValue(func() string {
 
 // worker runs tasks, one at a time, on the main goroutine.
 type worker struct {
-	all   *Group
-	world *world.World
+	all    *Group
+	world  *world.World
+	ownDir string // where it started
 
 	mu          sync.Mutex
 	current     uint64
@@ -72,6 +73,7 @@ func work() error {
 	}
 	all.owner = false // a task cannot close it
 	w := &worker{all: all, world: all.group.World, interrupted: map[uint64]error{}}
+	w.ownDir, _ = os.Getwd()
 	session, tasks := w.world.Session, make(chan wire.Frame, 1)
 	w.world.Handle(func(f wire.Frame) {
 		switch m := f.Message.(type) {
@@ -129,8 +131,8 @@ func (w *worker) run(f wire.Frame) (result *wire.Blob, err error) {
 	delete(w.interrupted, f.Call)
 	w.mu.Unlock()
 
-	data, readErr := f.Body.Read()
-	if f.Body.Release(); err != nil || readErr != nil {
+	data, readErr := readBody(f.Body)
+	if err != nil || readErr != nil {
 		return nil, cmp.Or(err, readErr)
 	}
 	name, data, _ := bytes.Cut(data, []byte{0})
@@ -139,7 +141,9 @@ func (w *worker) run(f wire.Frame) (result *wire.Blob, err error) {
 	if !known {
 		return nil, errors.New("it is not registered: call Register before Main, as in a package-level variable")
 	}
-	os.Chdir(string(dir)) // on a machine that lacks the driver's folder, tasks run where the worker is
+	if os.Chdir(string(dir)) != nil { // this machine lacks the driver's folder
+		os.Chdir(w.ownDir)
+	}
 
 	defer func() {
 		if r := recover(); r != nil {
