@@ -8,7 +8,7 @@ from harness import REPOSITORY
 
 PACKAGE = REPOSITORY / "python/muster"
 LIST = REPOSITORY / "api/python.txt"
-MADE_BY_MUSTER = {"Group"}  # so their constructors are private
+MADE_BY_MUSTER = {"Group", "Stream"}  # so their constructors are private
 
 
 def statements(module):

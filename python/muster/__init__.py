@@ -8,12 +8,14 @@ TYPE_CHECKING = False  # importing typing would slow every worker's start
 if TYPE_CHECKING:
     from muster._group.group import Group, group, mesh, world
     from muster._pool.pool import Pool
+    from muster._pool.stream import Stream
 
 __all__ = [
     "Error",
     "Group",
     "Pool",
     "RankDied",
+    "Stream",
     "TaskError",
     "Timeout",
     "barrier",
@@ -30,7 +32,8 @@ __all__ = [
 ]
 
 # Names that are imported on first use, since most workers never need them.
-_LAZY = {"Pool": "muster._pool.pool"} | dict.fromkeys(["Group", "group", "mesh", "world"], "muster._group.group")
+_LAZY = {"Pool": "muster._pool.pool", "Stream": "muster._pool.stream"}
+_LAZY |= dict.fromkeys(["Group", "group", "mesh", "world"], "muster._group.group")
 
 if not TYPE_CHECKING:
 

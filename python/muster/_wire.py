@@ -1,9 +1,19 @@
-"""Frames on a Unix socket. The Go package internal/wire has the format, and internal/wire/proto the messages."""
+"""Frames on a Unix socket. The Go package internal/wire has the format, and internal/wire/proto the messages.
+
+A signal handler, such as Ctrl-C's, may raise when a function begins, when a loop repeats, and when a call returns. In
+the last case the call's result is lost: how many bytes were sent, or which were received. So this module makes such
+system calls as `results.extend(map(call, ...))`, which stores the result before Python code runs again, and changes
+related state in statements that have no call between them.
+"""
 
 from __future__ import annotations
 
 import _thread
+import collections
+import errno
 import functools
+import io
+import itertools
 import json
 import os
 import select
@@ -28,31 +38,34 @@ _CONTROL_SIZE = socket.CMSG_SPACE(8 * _FD.size)
 # As plain numbers, since an operation on one of these enums takes a microsecond.
 _TRUNCATED, _NO_SIGPIPE, _CLOSE_ON_EXEC = map(int, (socket.MSG_CTRUNC, socket.MSG_NOSIGNAL, socket.MSG_CMSG_CLOEXEC))
 _CANCEL_SECONDS = 2.0  # for the leader to say who was missing
+_DISCONNECTED = (errno.EPIPE, errno.ECONNRESET, errno.ENOTCONN, errno.EBADF)
 
 
-class Shared:
+class Shared(io.FileIO):
     """A body in shared memory, which crosses a socket as a descriptor."""
 
-    __slots__ = ("fd", "size")
-
-    def __init__(self, fd: int, size: int) -> None:
-        self.fd = fd
-        self.size = size
+    size = 0
+    __del__ = io.FileIO.close  # one written in Python could be interrupted
 
     def __len__(self) -> int:
         return self.size
 
-    def __del__(self, close: Any = os.close) -> None:  # `os` may be gone at exit
-        close(self.fd)
+
+class Lost:
+    """A body in shared memory that arrived while this process could open no more files."""
 
 
 Body = bytes | Shared
 
 
+class _DeadlinePassed(TimeoutError):
+    """Tells our own timeout from one that a signal handler raises."""
+
+
 class Frame:
     __slots__ = ("_json", "body", "call", "name")
 
-    def __init__(self, header: bytes, call: int, body: Body) -> None:
+    def __init__(self, header: bytes, call: int, body: Body | Lost) -> None:
         self.name, _, self._json = header.partition(b" ")
         self.call = call
         self.body = body
@@ -75,6 +88,20 @@ def hello(rank: int = NOBODY, attempt: int = 0) -> bytes:
     return message("Hello", Version=VERSION, Rank=rank, Attempt=attempt)
 
 
+class _Outgoing:
+    """A frame, and how much of it has been sent."""
+
+    __slots__ = ("body", "call", "data", "header", "sent")
+
+    def __init__(self, header: bytes, call: int, body: Body) -> None:
+        self.header, self.call, self.body = header, call, body
+        self.sent: list[int] = []
+        if isinstance(body, bytes):
+            self.data = _PREFIX.pack(len(header), 0, len(body), call, 0) + header + body
+        else:
+            self.data = _PREFIX.pack(len(header), 1, body.size, call, 0) + header
+
+
 class Connection:
     """One thread at a time may receive; any may send. A forked child loses its copy, so it keeps nobody waiting."""
 
@@ -84,9 +111,12 @@ class Connection:
         poller = select.poll()
         poller.register(sock, select.POLLIN)
         self._poll = poller.poll
-        self._send_lock = _thread.allocate_lock()
-        self._buffer = b""
-        self._fds: list[int] = []
+        self._send_lock = _thread.RLock()
+        self._flushing = False
+        self._outbox: collections.deque[_Outgoing] = collections.deque()
+        self._reads: list[Any] = []  # what recvmsg returned, until it is in the next two
+        self._buffer = bytearray()
+        self._fds: list[int] = []  # -1 for one that was lost
         self._last_call = 0
         self.ended: Error | None = None
         _connections.add(self)
@@ -103,75 +133,110 @@ class Connection:
 
     def send(self, header: bytes, call: int = 0, body: Body = b"") -> None:
         """Send a frame. On a broken connection it is dropped, and `receive` tells why."""
-        try:
-            with self._send_lock:
-                if isinstance(body, Shared):
-                    head = _PREFIX.pack(len(header), 1, body.size, call, 0) + header
-                    rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, _FD.pack(body.fd))]
-                    sent = self._socket.sendmsg([head], rights, _NO_SIGPIPE)
-                    if sent < len(head):
-                        self._socket.sendall(head[sent:], _NO_SIGPIPE)
-                else:
-                    frame = _PREFIX.pack(len(header), 0, len(body), call, 0) + header + body
-                    self._socket.sendall(frame, _NO_SIGPIPE)
-        except ConnectionError:
-            pass
-        except OSError:
-            if self._socket.fileno() >= 0:
-                raise
+        self._outbox.append(_Outgoing(header, call, body))
+        self.flush()
+
+    def enqueue(self, frames: list[tuple[bytes, int, Body]]) -> None:
+        """Have `flush` send all these frames in a row. After an exception, it sends all or none."""
+        self._outbox.extend([*itertools.starmap(_Outgoing, frames)])
+
+    def flush(self) -> None:
+        """Send the queued frames. After an exception, the next call goes on from the same byte."""
+        with self._send_lock:
+            if self._flushing:  # a signal handler or a finalizer has called us from within the loop below
+                return
+            try:
+                self._flushing = True
+                while self._outbox:
+                    self._write(self._outbox[0])
+            except OSError as error:
+                if error.errno not in _DISCONNECTED:
+                    raise
+                self._outbox.clear()
+            finally:
+                self._flushing = False
+
+    def _write(self, frame: _Outgoing) -> None:
+        if sent := sum(frame.sent):
+            frame.sent.extend(map(self._socket.send, (memoryview(frame.data)[sent:],), (_NO_SIGPIPE,)))
+        elif isinstance(frame.body, bytes):
+            frame.sent.extend(map(self._socket.send, (frame.data,), (_NO_SIGPIPE,)))
+        else:
+            rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, _FD.pack(frame.body.fileno()))]
+            try:
+                frame.sent.extend(map(self._socket.sendmsg, ([frame.data],), (rights,), (_NO_SIGPIPE,)))
+            except OSError as error:
+                if error.errno != errno.ETOOMANYREFS:
+                    raise
+                frame.body.seek(0)  # this user has too many descriptors in flight, so the bytes go instead
+                self._outbox[0] = _Outgoing(frame.header, frame.call, frame.body.readall())
+        if sum(frame.sent) == len(frame.data):
+            self._outbox.popleft()
 
     def receive(self, deadline: float | None = None) -> Frame:
         """Wait for a frame. Raises `TimeoutError` at the deadline, and `Error` when the connection has ended."""
         while True:
-            buffer = self._buffer
-            if len(buffer) >= _PREFIX.size:
-                header_size, fds, body_size, call, _ = _PREFIX.unpack_from(buffer)
-                body_at = _PREFIX.size + header_size
-                end = body_at if fds else body_at + body_size
-                if len(buffer) >= end:
-                    self._buffer = buffer[end:]
-                    body = Shared(self._fds.pop(0), body_size) if fds else buffer[body_at:end]
-                    frame = Frame(buffer[_PREFIX.size : body_at], call, body)
-                    if call or frame.name != b"Error":
-                        return frame
-                    self.ended = self.ended or from_reply(frame.fields())  # the agent's last word
-                    continue
-            self._read(deadline)
+            frame = self._take_frame() if len(self._buffer) >= _PREFIX.size else None
+            if frame is None:
+                self._read(deadline)
+            elif frame.call or frame.name != b"Error":
+                return frame
+            else:  # the agent says why it is about to close the connection
+                self.ended = self.ended or from_reply(frame.fields())
+
+    def _take_frame(self) -> Frame | None:
+        buffer = self._buffer
+        header_size, fds, body_size, call, _ = _PREFIX.unpack_from(buffer)
+        body_at = _PREFIX.size + header_size
+        end = body_at if fds else body_at + body_size
+        if len(buffer) < end:
+            return None
+        frame = Frame(bytes(buffer[_PREFIX.size : body_at]), call, Lost() if fds else bytes(buffer[body_at:end]))
+        del buffer[:end]
+        if fds:
+            fd, self._fds = self._fds[0], self._fds[1:]
+            if fd >= 0:
+                frame.body = Shared(fd)
+                frame.body.size = body_size
+        return frame
 
     def _read(self, deadline: float | None) -> None:
         if self.ended:
             raise self.ended.with_traceback(None)
-        try:
+        if not self._reads:
             while deadline is not None and not self._poll(min(max(0, deadline - time.monotonic()), 3600) * 1000):
                 if time.monotonic() >= deadline:
-                    raise TimeoutError
-            data, control, flags, _ = self._socket.recvmsg(1 << 16, _CONTROL_SIZE, _CLOSE_ON_EXEC)
-        except (OSError, ValueError) as error:
-            if not isinstance(error, ConnectionError) and self._socket.fileno() >= 0:
-                raise
-            data, control, flags = b"", [], 0
+                    raise _DeadlinePassed
+            try:
+                self._reads.extend(map(self._socket.recvmsg, (1 << 16,), (_CONTROL_SIZE,), (_CLOSE_ON_EXEC,)))
+            except OSError as error:
+                if error.errno not in _DISCONNECTED:
+                    raise
+                self._reads.append((b"", [], 0, None))
+        data, control, flags, _ = self._reads[0]
+        fds = self._fds
+        if flags & _TRUNCATED:
+            fds = [*fds, -1]
+        elif control:
+            fds = fds + [fd for _, _, packed in control for (fd,) in _FD.iter_unpack(packed)]
         self._buffer += data
-        for _, _, fds in control:
-            self._fds.extend(fd for (fd,) in _FD.iter_unpack(fds))
+        self._fds, self._reads = fds, []
         if not data:
             self.ended = self.ended or Error("the job has ended: its agent is gone")
-        elif flags & _TRUNCATED:
-            self._buffer = b""
-            self.ended = Error("too many files are open to take a large message: raise the limit (ulimit -n)")
 
     def request(self, header: bytes, body: Body = b"", timeout: float | None = None) -> Frame:
         """Send a request and receive until its reply, for a connection that one thread has to itself."""
         call = self._last_call = self._last_call + 1
-        self.send(header, call, body)
         try:
+            self.send(header, call, body)
             reply = self._reply(call, timeout)
         except BaseException as error:
             self.send(b"Cancel", call)
-            if type(error) is not TimeoutError:
+            if not isinstance(error, _DeadlinePassed):
                 raise
             try:
                 reply = self._reply(call, _CANCEL_SECONDS)
-            except TimeoutError:
+            except _DeadlinePassed:
                 raise Timeout(f"no answer from the job's leader after {timeout}s") from None
         if reply.name == b"Error":
             raise from_reply(reply.fields()) from None
@@ -180,7 +245,7 @@ class Connection:
     def _reply(self, call: int, timeout: float | None) -> Frame:
         deadline = None if timeout is None else time.monotonic() + timeout
         while (frame := self.receive(deadline)).call != call:
-            pass  # to a request that was interrupted
+            pass  # the reply to a request that was interrupted
         return frame
 
     def hang_up(self) -> None:
@@ -196,8 +261,8 @@ class Connection:
 
     def _forked(self) -> None:
         self.ended = Error("this process was forked from the one that holds the connection to the job")
-        self._send_lock = _thread.allocate_lock()
-        self._buffer = b""
+        self._send_lock, self._flushing, self._buffer = _thread.RLock(), False, bytearray()
+        self._outbox.clear()
         self.close()
 
 

@@ -7,12 +7,13 @@ import faulthandler
 import os
 import signal
 import sys
+from types import GeneratorType
 
 from muster import _job
 from muster._errors import Error
 from muster._pool import payload
 from muster._pool.task import Unpacker, runtime
-from muster._wire import Body, Connection, Shared, message
+from muster._wire import Body, Connection, Frame, Shared, message
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -23,7 +24,7 @@ __all__: list[str] = []  # it is a program
 # Signals that no program is likely to want.
 _INTERRUPT = signal.SIGRTMAX - 2
 _DUMP_STACKS = signal.SIGRTMAX - 3
-_MOST_TRACEBACK = 64 << 10
+_MAX_TRACEBACK = 64 << 10
 
 
 class _Interrupted(KeyboardInterrupt):
@@ -42,7 +43,7 @@ class _Worker:
         self._interrupted: dict[int, str] = {}
 
     def serve(self) -> None:
-        signal.signal(_INTERRUPT, lambda *_: self._check())
+        signal.signal(_INTERRUPT, lambda *_: self._raise_if_interrupted())
         for notice in signal.SIGUSR1, signal.SIGUSR2:  # muster passes these on, and by default they would kill
             signal.signal(notice, lambda *_: None)
         self._control.request(b"Watch")
@@ -51,7 +52,7 @@ class _Worker:
         reader, writer = os.pipe()
         os.set_blocking(writer, False)
         faulthandler.register(_DUMP_STACKS, writer)
-        self._tasks.send(message("Enlist", Runtime=runtime(), StackSignal=_DUMP_STACKS), 0, Shared(reader, 0))
+        self._tasks.send(message("Enlist", Runtime=runtime(), StackSignal=_DUMP_STACKS), 0, Shared(reader))
         while self._serve_one():
             pass
 
@@ -60,32 +61,37 @@ class _Worker:
             task = self._tasks.receive()
         except Error:
             return False
+        if task.name != b"Task":  # the reply to an item whose wait was interrupted
+            return True
         _announce(task.call)
         try:
-            header, body = b"Result", self._run(task.call, task.body)
+            header, body = b"Result", self._run(task)
         except BaseException as error:
             header, body = _failure(error)
         if os.getpid() != self._pid:  # the task forked, and the child returned
             os._exit(header != b"Result")
-        _announce(0)
         for stream in (sys.stdout, sys.stderr):
             try:
                 stream.flush()
             except Exception:  # the task has closed or replaced it
                 pass
         self._tasks.send(header, task.call, body)
+        _announce(0)  # after the result, so that this rank's error comes before those that it causes
         if self._interrupted:
             for number in [number for number in list(self._interrupted) if number <= task.call]:
                 del self._interrupted[number]
         return True
 
-    def _run(self, number: int, body: Body) -> Body:
+    def _run(self, task: Frame) -> Body:
+        prefix, pickled, *buffers = payload.split(payload.read(task.body))
+        task.body = b""  # closes its descriptor
+        self._unpacker.enter(prefix)
         try:
-            self._allow_interrupt(number)
-            function, args, kwargs, streams = self._unpacker.unpack(body)
+            self._allow_interrupt(task.call)
+            function, args, kwargs, streams = self._unpacker.load(pickled, buffers)
             value = function(*args, **kwargs)
             if streams:
-                self._stream(number, value)
+                self._stream(task.call, value)
                 value = None
         finally:
             self._running = 0
@@ -93,16 +99,20 @@ class _Worker:
 
     def _stream(self, number: int, items: Iterable[object]) -> None:
         header = message("Item", Task=number)
-        for item in items:
-            self._running = 0  # an interrupt must not tear a frame; the leader ends this wait itself
-            self._tasks.request(header, payload.pack(item))
-            self._allow_interrupt(number)
+        try:
+            for item in items:
+                self._running = 0  # the leader ends this wait itself, and the generator may then clean up undisturbed
+                self._tasks.request(header, payload.pack(item))
+                self._allow_interrupt(number)
+        finally:
+            if isinstance(items, GeneratorType):  # its clean-up belongs to this task, whoever else refers to it
+                items.close()
 
     def _allow_interrupt(self, number: int) -> None:
         self._running = number
-        self._check()
+        self._raise_if_interrupted()
 
-    def _check(self) -> None:
+    def _raise_if_interrupted(self) -> None:
         if why := self._interrupted.get(self._running):
             self._running = 0
             raise _Interrupted(why)
@@ -132,13 +142,20 @@ def _failure(error: BaseException) -> tuple[bytes, Body]:
     while frames and frames.tb_next and frames.tb_frame.f_code.co_filename == __file__:
         frames = frames.tb_next
     text = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
-    if len(text) > _MOST_TRACEBACK:
-        text = f"{text[: _MOST_TRACEBACK // 2]}\n...\n{text[-_MOST_TRACEBACK // 2 :]}"
+    if len(text) > _MAX_TRACEBACK:
+        first_line = traceback.format_exception_only(type(error), error)[0][:200].partition("\n")[0]
+        at = max(0, text.rfind(first_line))
+        text = _abridge(text[:at]) + _abridge(text[at:])
     try:
         body = payload.pack(error)
     except Exception:  # the text will have to do
         body = b""
     return message("Result", Error=text), body
+
+
+def _abridge(half: str) -> str:
+    kept = _MAX_TRACEBACK // 4
+    return half if len(half) <= 2 * kept else f"{half[:kept]}\n...\n{half[-kept:]}"
 
 
 def main() -> None:
@@ -148,4 +165,6 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    from muster import worker  # the names in __main__ are the driver's to define
+
+    worker.main()

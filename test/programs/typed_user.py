@@ -21,7 +21,8 @@ def drive() -> None:
         assert_type(pool.submit_sync(scale, 1, by=2), list[float])
         assert_type(pool.submit(scale, 1), list[Future[float]])
         assert_type(pool.options(ranks=[0], timeout=5).scatter(scale, [1], by=2), list[float])
-        assert_type(pool.stream(words, "a b"), Iterator[tuple[int, str]])
+        assert_type(pool.stream(words, "a b"), muster.Stream[str])
+        assert_type(next(pool.stream(words, "a b")), tuple[int, str])
         assert_type(pool.submit_sync(lambda: muster.rank()), list[int])
         pool.submit_sync(scale, "1")  # type: ignore[arg-type]
         pool.scatter(scale, ["1"])  # type: ignore[misc]

@@ -2,46 +2,55 @@
 
 from __future__ import annotations
 
+import contextlib
+import operator
 import queue
 import threading
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from muster._errors import Error, TaskError
 from muster._pool import payload
-from muster._wire import Body, Frame
+from muster._wire import Frame
 
-if TYPE_CHECKING:
-    from muster._pool.driver import Driver
+# A stream's buffer is full when it has this many items for each rank, or this many bytes in all.
+_BUFFER_ITEMS = 1024
+_BUFFER_BYTES = 256 << 20
+
+Reply = tuple[dict[str, Any], bytes | memoryview]
 
 
 class Call:
-    """`take` and `fail` run on the thread that receives."""
+    """Something that the driver has asked of the pool. Its methods run on the driver's own threads."""
 
     number = 0
     weight = 0  # its share of the driver's queue
+    name = ""  # of its task
+    ranks: Collection[int] = ()  # of its task; a plain request has none
 
     def take(self, frame: Frame) -> bool:
         """Handle a reply, and say whether it was the last."""
         raise NotImplementedError
 
     def fail(self, error: Error) -> None:
+        """End the call, unless it has ended."""
         raise NotImplementedError
 
 
 class Request(Call):
-    """A call whose caller waits for all its replies, or for the first that tells of an error."""
+    """A call whose caller waits for a reply from each rank, or for the first that tells of an error."""
 
-    def __init__(self, expected: int = 1) -> None:
-        self._expected = expected
-        self._replies: list[tuple[dict[str, Any], Body]] = []
+    def __init__(self, name: str = "", ranks: Collection[int] = ()) -> None:
+        self.name, self.ranks = name, ranks
+        self._replies: list[Reply] = []
         self._over: queue.SimpleQueue[Error | None] = queue.SimpleQueue()
 
     def take(self, frame: Frame) -> bool:
         fields = frame.fields()
-        self._replies.append((fields, frame.body))
-        if len(self._replies) < self._expected and "Error" not in fields:
+        self._replies.append((fields, payload.read(frame.body)))
+        if len(self._replies) < len(self.ranks) and "Error" not in fields:
             return False
         self._over.put(None)
         return True
@@ -49,13 +58,13 @@ class Request(Call):
     def fail(self, error: Error) -> None:
         self._over.put(error)
 
-    def wait(self) -> list[tuple[dict[str, Any], Body]]:
+    def wait(self) -> list[Reply]:
         if error := self._over.get():
             raise error
         return self._replies
 
 
-def value_of(name: str, result: dict[str, Any], body: Body) -> Any:
+def value_of(name: str, result: dict[str, Any], body: bytes | memoryview) -> Any:
     """What a task returned on one rank. Raises `TaskError` if it raised."""
     rank = result["Rank"]
     if "Error" not in result:
@@ -73,19 +82,17 @@ def value_of(name: str, result: dict[str, Any], body: Body) -> Any:
 class Futures(Call):
     """A future for each rank."""
 
-    def __init__(self, name: str, ranks: Sequence[int], driver: Driver) -> None:
-        self._name = name
-        self._driver = driver
-        self._cancelling = threading.RLock()  # a future's callback may cancel its siblings
+    def __init__(self, name: str, ranks: Sequence[int], withdraw: Callable[[Futures], None]) -> None:
+        self.name, self.ranks, self.withdraw = name, ranks, withdraw
         self.pending = {rank: _Future(self) for rank in ranks}
 
     def take(self, frame: Frame) -> bool:
-        result = frame.fields()
+        result, body = frame.fields(), payload.read(frame.body)
         future = self.pending.pop(result["Rank"], None)
-        if future is None:  # another thread is aborting the pool
+        if future is None:  # another thread is failing the call
             return False
         try:
-            value = value_of(self._name, result, frame.body)
+            value = value_of(self.name, result, body)
         except TaskError as error:
             future.set_exception(error)
         else:
@@ -97,42 +104,86 @@ class Futures(Call):
             if future := self.pending.pop(rank, None):
                 future.set_exception(error)
 
-    def cancel(self) -> None:
-        if self._driver.in_callback:  # it cannot wait for the answer, nor for a thread that does
-            return
-        with self._cancelling:
-            if self.pending and self._driver.withdraw(self):
-                futures, self.pending = self.pending, {}
-                for future in futures.values():
-                    Future.cancel(future)
-                    future.set_running_or_notify_cancel()
+    def mark_cancelled(self) -> None:
+        for rank in list(self.pending):
+            if future := self.pending.pop(rank, None):
+                Future.cancel(future)
+                future.set_running_or_notify_cancel()
+
+
+class _Condition(threading.Condition):
+    """`with` goes straight to the lock. In threading's own methods an interrupt can leave it taken, and the thread
+    that receives results would then wait for it for ever."""
+
+    __enter__ = property(operator.attrgetter("_lock.__enter__"))
+    __exit__ = property(operator.attrgetter("_lock.__exit__"))
 
 
 class _Future(Future[Any]):
     def __init__(self, call: Futures) -> None:
         super().__init__()
+        self._condition.__class__ = _Condition
         self._call = call
 
     def cancel(self) -> bool:
         """Cancel the task on all its ranks, unless one of them may have begun it."""
         if not self.done():
-            self._call.cancel()
+            self._call.withdraw(self._call)
         return self.cancelled()
 
 
-class Stream(Call):
-    """Items as they come. A rank sends its next when the driver has taken the last."""
+class Items(Call):
+    """The items of a stream. A rank sends its next when the last has been acknowledged."""
 
-    def __init__(self, size: int) -> None:
-        self._running = size
-        self.events: queue.SimpleQueue[Frame | Error | None] = queue.SimpleQueue()
+    def __init__(self, name: str, ranks: Sequence[int]) -> None:
+        self.name = name
+        self.ranks: set[int] = set(ranks)  # those that are still in it
+        self.closed = False
+        self.unacknowledged: dict[int, int] = {}  # the rank of each such item, by its number
+        self.last_read = time.monotonic()
+        self._max_items = _BUFFER_ITEMS * len(ranks)
+        self._bytes_received = self._bytes_read = 0  # two counts, so that each has one writer
+        self._events: queue.SimpleQueue[tuple[int, Reply] | Error | None] = queue.SimpleQueue()
 
     def take(self, frame: Frame) -> bool:
-        self.events.put(frame)
-        self._running -= frame.name == b"Result"
-        if not self._running:
-            self.events.put(None)
-        return not self._running
+        fields, body = frame.fields(), payload.read(frame.body)
+        self._bytes_received += len(body)
+        if frame.name == b"Item":
+            self.unacknowledged[frame.call] = fields["Rank"]
+            self._events.put((frame.call, (fields, body)))
+            return False
+        self._events.put((0, (fields, body)))
+        self.ranks.discard(fields["Rank"])
+        if not self.ranks:
+            self._events.put(None)
+        return not self.ranks
 
     def fail(self, error: Error) -> None:
-        self.events.put(error)
+        self._events.put(error)
+
+    def discard(self) -> None:
+        """Free the unread items, and wake a reader."""
+        with contextlib.suppress(queue.Empty):
+            while True:
+                self._events.get_nowait()
+        self._events.put(None)
+
+    def get(self) -> tuple[int, Reply] | None:
+        """Wait for an item and its number, or for a rank's result and 0. Returns None at the end."""
+        event = self._events.get()
+        if self.closed:
+            return None
+        if isinstance(event, Error):
+            raise event
+        if event:
+            self._bytes_read += len(event[1][1])
+            self.last_read = time.monotonic()
+        return event
+
+    @property
+    def empty(self) -> bool:
+        return self._events.empty()
+
+    @property
+    def full(self) -> bool:
+        return self._events.qsize() >= self._max_items or self._bytes_received - self._bytes_read >= _BUFFER_BYTES

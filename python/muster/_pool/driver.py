@@ -3,123 +3,206 @@
 from __future__ import annotations
 
 import codecs
+import contextlib
 import contextvars
+import itertools
+import queue
 import sys
 import threading
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 
 from muster._errors import Error, from_reply
 from muster._pool import payload
-from muster._pool.calls import Call, Request, Stream
+from muster._pool.calls import Call, Futures, Items, Request
 from muster._wire import Body, Connection, Frame, message
 
 # This many bytes of arguments may be in unfinished tasks. Each task counts for at least a share of that.
 _QUEUE_BYTES = 1 << 30
 _QUEUE_TASKS = 1024
+# A stream with a full buffer fails the work behind it once it has not been read for this long.
+_UNREAD_SECONDS = 1.0
 
 
 class Driver:
-    """Any thread may start calls. One of the driver's own receives the replies."""
+    """Any thread may start calls. The driver has two threads of its own, which no signal handler interrupts.
+
+    The receiver hands replies to their calls. The monitor cancels the calls that were abandoned, and keeps streams
+    that are not being read from holding up other work.
+    """
 
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
+        self._lock = threading.RLock()  # never held while waiting
         self._calls: dict[int, Call] = {}
-        self._last_call = 0
+        self._streams: dict[int, Items] = {}  # those of the calls
+        self._numbers = itertools.count(1)
         self._weight = 0
         self._refusal: Error | None = None
-        self._lock = threading.RLock()
-        self._changed = threading.Condition(self._lock)
+        self._waiters: set[queue.SimpleQueue[None]] = set()
+        self._for_monitor: queue.SimpleQueue[Call | None] = queue.SimpleQueue()  # None only wakes it
+        # Cancels a call that nobody waits for any longer. As one call into C, it is safe in a finalizer, and a second
+        # interrupt cannot cut it short.
+        self.abandon: Callable[[Call], None] = self._for_monitor.put
         self._context = contextvars.copy_context()
         self._decoders = [codecs.getincrementaldecoder("utf-8")("replace") for _ in range(2)]
         self._receiver = threading.Thread(target=self._receive, name="muster", daemon=True)
+        self._monitor = threading.Thread(target=self._run_monitor, name="muster-monitor", daemon=True)
+        self._monitor.start()
         self._receiver.start()
 
     @property
     def in_callback(self) -> bool:
-        return threading.get_ident() == self._receiver.ident
-
-    def submit(self, call: Call, header: bytes, bodies: Sequence[Body]) -> None:
-        """Send a task, after waiting for room in the queue."""
-        if self.connection.ended:  # before the lock, which a forked child may find taken
-            raise self._refusal or self.connection.ended
-        call.weight = min(max(sum(map(len, bodies)), _QUEUE_BYTES // _QUEUE_TASKS), _QUEUE_BYTES)
-        self._context = contextvars.copy_context()  # by which a notebook knows the cell that output belongs to
-        with self._lock:
-            while self._weight + call.weight > _QUEUE_BYTES and not self._refusal and not self.in_callback:
-                self._changed.wait()
-            if self._refusal:
-                raise self._refusal.with_traceback(None)
-            self._send(call, header, bodies)
-
-    def _send(self, call: Call, header: bytes, bodies: Sequence[Body] = (b"",)) -> None:
-        call.number = self._last_call = self._last_call + 1
-        try:
-            self._calls[call.number] = call
-            self._weight += call.weight
-            if len(bodies) > 1:
-                for body in bodies:
-                    self.connection.send(b"Stage", call.number, body)
-            self.connection.send(header, call.number, bodies[0] if len(bodies) == 1 else b"")
-        except BaseException:
-            self.abandon(call)
-            raise
-
-    def request(self, header: bytes) -> Request:
-        call = Request()
-        self.check_may_wait()
-        with self._lock:
-            if self.connection.ended:
-                raise self._refusal or self.connection.ended
-            self._send(call, header)
-        return call
+        return threading.get_ident() in (self._receiver.ident, self._monitor.ident)
 
     def check_may_wait(self) -> None:
         if self.in_callback:
             raise Error("a future's callback cannot wait for the pool, whose replies it holds up")
 
-    def withdraw(self, call: Call) -> bool:
+    def submit(self, call: Call, header: bytes, bodies: Sequence[Body]) -> None:
+        """Send a task, after waiting for room in the queue."""
+        if not isinstance(call, Items):  # a stream may stay open for any time, so it must not keep others out
+            call.weight = min(max(sum(map(len, bodies)), _QUEUE_BYTES // _QUEUE_TASKS), _QUEUE_BYTES)
+        self._context = contextvars.copy_context()  # by which a notebook knows the cell that output belongs to
+        self._send(call, header, bodies)
+
+    def request(self, header: bytes, call: Request | None = None) -> Request:
+        call = call or Request()
+        self.check_may_wait()
+        self._send(call, header, [b""])
+        return call
+
+    def _send(self, call: Call, header: bytes, bodies: Sequence[Body]) -> None:
         try:
-            self.request(message("Withdraw", Task=call.number)).wait()
-        except Error:
-            return False
-        return self._forget(call)
+            if not self._enqueue(call, header, bodies):
+                self._wait_until(lambda: self._enqueue(call, header, bodies))
+            self.connection.flush()
+        except BaseException:
+            self.abandon(call)
+            raise
+        if self._streams:
+            self._for_monitor.put(None)
 
-    def abandon(self, call: Call) -> bool:
-        """Interrupt a call that nobody waits for any longer, and say whether it was still under way."""
-        under_way = self._forget(call)
-        if under_way:
-            self.connection.send(b"Cancel", call.number)
-        return under_way
-
-    def _forget(self, call: Call) -> bool:
+    def _enqueue(self, call: Call, header: bytes, bodies: Sequence[Body]) -> bool:
+        """Number a call and queue its frames, if there is room. Calls are thus numbered in the pool's order."""
+        if self.connection.ended:  # before the lock, which a forked child may find taken
+            raise (self._refusal or self.connection.ended).with_traceback(None)
         with self._lock:
-            if self._calls.pop(call.number, None) is None:
+            if self._refusal and (call.ranks or self.connection.ended):
+                raise self._refusal.with_traceback(None)
+            if call.weight and self._weight + call.weight > _QUEUE_BYTES and not self.in_callback:
                 return False
-            self._weight -= call.weight
-            self._changed.notify_all()
+            number = call.number = next(self._numbers)
+            self._calls[number] = call
+            self._weight += call.weight
+            if isinstance(call, Items):
+                self._streams[number] = call
+            if len(bodies) == 1:
+                self.connection.enqueue([(header, number, bodies[0])])
+            else:
+                self.connection.enqueue([*((b"Stage", number, body) for body in bodies), (header, number, b"")])
             return True
+
+    def _forget(self, call: Call) -> None:
+        with self._lock:
+            if call.number in self._calls:
+                del self._calls[call.number]
+                self._weight -= call.weight
+            self._streams.pop(call.number, None)
+        if self._waiters:
+            self._wake_waiters()
+
+    def _wait_until(self, condition: Callable[[], bool]) -> None:
+        """threading.Condition would do, if an interrupt could not leave its lock in the wrong state."""
+        changes: queue.SimpleQueue[None] = queue.SimpleQueue()
+        try:
+            self._waiters.add(changes)
+            while not condition():
+                changes.get()
+        finally:
+            self._waiters.discard(changes)
+
+    def _wake_waiters(self) -> None:
+        for changes in self._waiters.copy():
+            changes.put(None)
+
+    def withdraw(self, task: Futures) -> None:
+        """Take a task back and cancel its futures, unless a rank may have begun it."""
+        with contextlib.suppress(Error):  # also in a callback, which cannot wait for the answer
+            self.request(message("Withdraw", Task=task.number), _Withdrawal(task, self._forget)).wait()
+
+    def acknowledge(self, stream: Items, item: int) -> None:
+        """Let the rank that sent an item send its next, unless that has been done."""
+        if stream.unacknowledged.pop(item, None) is not None:
+            self.connection.send(b"OK", item)
 
     def refuse(self, why: Error) -> None:
         """Take no more tasks."""
         with self._lock:
             self._refusal = self._refusal or why
-            self._changed.notify_all()
+        self._wake_waiters()
 
-    def cancel(self, why: Error, kind: type[Call] = Call) -> None:
-        for call in list(self._calls.values()):
-            if isinstance(call, kind) and self.abandon(call):
-                call.fail(why)
+    def cancel_all(self, why: Error) -> None:
+        for call in self._calls.copy().values():
+            self._cancel(call, why)
+
+    def _cancel(self, call: Call, why: Error) -> None:
+        with self._lock:  # so that the Cancel cannot overtake the call
+            under_way = call.number in self._calls
+        if under_way:
+            call.fail(why)  # first, or the leader's answer could give it another reason
+            self.connection.send(b"Cancel", call.number)
+            self._forget(call)
 
     def drain(self, why: Error) -> None:
-        """Wait for the calls under way. Streams are cancelled, as their reader may be gone."""
-        self.cancel(why, Stream)
-        with self._lock:
-            self._changed.wait_for(lambda: not self._calls)
+        """Wait for the tasks under way. Streams are cancelled, as their reader may be gone."""
+        for stream in self._streams.copy().values():
+            self._cancel(stream, why)
+        self._wait_until(lambda: not self._weight)
 
     def close(self) -> None:
         self.connection.hang_up()
         if not self.in_callback:
             self._receiver.join()
+            self._monitor.join()
+
+    def _run_monitor(self) -> None:
+        recheck = False
+        while not self.connection.ended:
+            with contextlib.suppress(queue.Empty):
+                self._clean_up(self._for_monitor.get(timeout=_UNREAD_SECONDS / 10 if recheck else None))
+            recheck = False
+            for stream in self._streams.copy().values():
+                recheck |= self._unblock(stream)
+
+    def _clean_up(self, abandoned: Call | None) -> None:
+        if abandoned and abandoned.ranks:
+            self._cancel(abandoned, Error(f"task {abandoned.name} was interrupted"))
+        elif abandoned:  # a plain request runs its course
+            self.connection.flush()
+
+    def _unblock(self, stream: Items) -> bool:
+        """Buffer a stream's items while work waits behind it, or fail that work. Say whether it still has to wait."""
+        if stream.closed or not stream.unacknowledged:
+            return False
+        waiting = (
+            call
+            for call in self._calls.copy().values()
+            if call.number > stream.number and not stream.ranks.isdisjoint(call.ranks)
+        )
+        first = next(waiting, None)
+        if first is None:
+            return False
+        if not stream.full:
+            for item in stream.unacknowledged.copy():
+                self.acknowledge(stream, item)
+            return False
+        if time.monotonic() - stream.last_read < _UNREAD_SECONDS:
+            return True
+        for call in first, *waiting:
+            why = f"task {call.name} waits behind the stream {stream.name}, whose buffer is full: read or close it"
+            self._cancel(call, Error(why))
+        return False
 
     def _receive(self) -> None:
         try:
@@ -128,20 +211,32 @@ class Driver:
         except BaseException as error:
             why = error if isinstance(error, Error) else Error(f"the connection to the pool has failed: {error!r}")
             self.connection.ended = self.connection.ended or why
+            self.connection.hang_up()
             self.refuse(why)
-            self.cancel(self._refusal or why)
+            self.cancel_all(self._refusal or why)
             self.connection.close()
+            self._for_monitor.put(None)
 
     def _dispatch(self, frame: Frame) -> None:
         if frame.name == b"Output":
-            self._context.run(self._print, frame.fields()["Stderr"], payload.read(frame.body))
+            with contextlib.suppress(MemoryError, OSError):
+                self._context.run(self._print, frame.fields()["Stderr"], bytes(payload.read(frame.body)))
             self.connection.send(b"OK", frame.call)
-        elif call := self._calls.get(frame.fields()["Task"] if frame.name == b"Item" else frame.call):
-            if frame.name != b"Error":
-                if call.take(frame):
-                    self._forget(call)
-            elif self._forget(call):
-                call.fail(from_reply(frame.fields()))
+            return
+        call = self._calls.get(frame.fields()["Task"] if frame.name == b"Item" else frame.call)
+        if call is None:
+            return
+        if frame.name == b"Error":
+            call.fail(from_reply(frame.fields()))
+            self._forget(call)
+            return
+        try:
+            if call.take(frame):
+                self._forget(call)
+            elif frame.name == b"Item" and len(self._calls) > 1:
+                self._for_monitor.put(None)
+        except (MemoryError, OSError) as error:
+            self._cancel(call, Error(f"what task {call.name} gave cannot be received: {error!r}"))
 
     def _print(self, to_stderr: bool, text: bytes) -> None:
         stream = sys.stderr if to_stderr else sys.stdout
@@ -154,3 +249,16 @@ class Driver:
             stream.flush()
         except (OSError, ValueError, AttributeError):  # closed or None, as the program's own prints will find
             pass
+
+
+class _Withdrawal(Request):
+    """Cancels the futures on the receiver's thread, so that this happens even if the caller is interrupted."""
+
+    def __init__(self, task: Futures, forget: Callable[[Call], None]) -> None:
+        super().__init__()
+        self._task, self._forget = task, forget
+
+    def take(self, frame: Frame) -> bool:
+        self._task.mark_cancelled()
+        self._forget(self._task)
+        return super().take(frame)

@@ -7,12 +7,12 @@ shared memory, which each receiver maps privately: arrays then arrive writable, 
 
 from __future__ import annotations
 
+import errno
 import os
 import pickle
 import struct
-import weakref
 
-from muster._wire import Body, Shared
+from muster._wire import Body, Lost, Shared
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -20,12 +20,16 @@ if TYPE_CHECKING:
 
 _SHARE_FROM = 64 << 10  # below this, one write to the socket takes the whole frame
 _MAP_FROM = 1 << 20  # below this, a copy is cheaper than a mapping
+_MAP_FIXED = 0x10  # the mmap module lacks it
 PLAIN = frozenset((type(None), bool, int, float, str))  # these need no cloudpickle
 _NO_BUFFERS = struct.Struct("<QQQ")
 
 
-def pack(value: object, prefix: bytes = b"", plain: bool = False) -> Body:
-    """With `plain`, the caller knows that the value holds only PLAIN ones."""
+def pack(value: object, prefix: bytes = b"", plain: bool = False, share: bool = True) -> Body:
+    """Only a task has a prefix. With `plain`, the caller knows that the value holds only PLAIN ones.
+
+    Without `share`, even a large body holds no descriptor.
+    """
     buffers: list[memoryview] = []
     chunks: list[Any]
     if plain or type(value) in PLAIN:
@@ -36,7 +40,7 @@ def pack(value: object, prefix: bytes = b"", plain: bool = False) -> Body:
     else:
         from muster._pool.pickler import dump  # a worker that returns only plain values never imports cloudpickle
 
-        chunks = dump(value, buffers)
+        chunks = dump(value, buffers, to_worker=bool(prefix))
     sizes = [len(prefix), sum(map(len, chunks)), *map(len, buffers)]
     parts = [struct.pack(f"<{1 + len(sizes)}Q", len(sizes), *sizes), prefix, *chunks]
     size = len(parts[0]) + sizes[0] + sizes[1]
@@ -44,36 +48,45 @@ def pack(value: object, prefix: bytes = b"", plain: bool = False) -> Body:
         padding = -size % 64
         parts += (bytes(padding), buffer)
         size += padding + len(buffer)
-    return b"".join(parts) if size < _SHARE_FROM else _share(parts, size)
+    return _share(parts, size) if share and size >= _SHARE_FROM else b"".join(parts)
 
 
-def _share(parts: list[Any], size: int) -> Shared:
-    shared = Shared(_memfd(), size)
-    with open(shared.fd, "wb", closefd=False) as file:
+def _share(parts: list[Any], size: int) -> Body:
+    try:
+        # In one call, so that an interrupt cannot come while the descriptor has no owner.
+        shared = next(map(Shared, map(_memfd_create, (b"muster",)), ("r+",)))
+    except OSError as error:
+        if error.errno not in (errno.EMFILE, errno.ENFILE):
+            raise
+        return b"".join(parts)
+    shared.size = size
+    with open(shared.fileno(), "wb", closefd=False) as file:
         file.writelines(parts)
     return shared
 
 
-def _memfd() -> int:
-    if hasattr(os, "memfd_create"):
-        return os.memfd_create("muster")
-    import ctypes  # conda's Pythons are built against a C library that lacks it
+def _memfd_create_by_ctypes(name: bytes) -> int:
+    """conda's Pythons are built against a C library that lacks memfd_create."""
+    import ctypes
 
-    fd: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"muster", 1)
+    fd: int = ctypes.CDLL(None, use_errno=True).memfd_create(name, 1)
     if fd < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return fd
 
 
-def split(body: Body) -> list[Any]:
+_memfd_create: Any = getattr(os, "memfd_create", _memfd_create_by_ctypes)
+
+
+def split(data: bytes | memoryview) -> list[Any]:
     """The prefix, the pickle and its buffers."""
-    if isinstance(body, Shared):
-        view = _view(body)
+    if isinstance(data, memoryview):
+        view = data
     else:
-        count, prefix_size, _ = _NO_BUFFERS.unpack_from(body)
+        count, prefix_size, _ = _NO_BUFFERS.unpack_from(data)
         if count == 2:
-            return [body[24 : 24 + prefix_size], body[24 + prefix_size :]]
-        view = memoryview(bytearray(body))
+            return [data[24 : 24 + prefix_size], data[24 + prefix_size :]]
+        view = memoryview(bytearray(data))
     (count,) = struct.unpack_from("<Q", view)
     parts: list[Any] = []
     at = 8 + 8 * count
@@ -86,33 +99,34 @@ def split(body: Body) -> list[Any]:
     return parts
 
 
-def unpack(body: Body) -> Any:
-    _, pickled, *buffers = split(body)
+def unpack(data: bytes | memoryview) -> Any:
+    _, pickled, *buffers = split(data)
     return pickle.loads(pickled, buffers=buffers)
 
 
-def read(body: Body) -> bytes:
-    """The bytes of a body that is no pickle."""
-    return bytes(_view(body)) if isinstance(body, Shared) else body
+def read(body: Body | Lost) -> bytes | memoryview:
+    """The bytes of a body that was received. They hold no descriptor, so any number of them may be kept."""
+    if isinstance(body, bytes):
+        return body
+    if isinstance(body, Lost):
+        raise OSError(errno.EMFILE, "too many files are open to take a large message: raise the limit (ulimit -n)")
+    if body.size >= _MAP_FROM:
+        return _map(body)
+    data = bytearray(body.size)
+    os.preadv(body.fileno(), [data], 0)
+    return memoryview(data)
 
 
-def _view(shared: Shared) -> memoryview:
-    if shared.size < _MAP_FROM:
-        data = bytearray(shared.size)
-        os.preadv(shared.fd, [data], 0)
-        return memoryview(data)
-    # The mmap module would hold a descriptor for as long as the array lives, and a thousand results would use them up.
+def _map(shared: Shared) -> memoryview:
+    """An mmap object of the file would keep a descriptor. So this maps the file over an anonymous one."""
     import ctypes
     import mmap
 
+    memory = mmap.mmap(-1, shared.size, mmap.MAP_PRIVATE)
+    address = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(memory)))
     libc = ctypes.CDLL(None, use_errno=True)
     libc.mmap.restype = ctypes.c_ssize_t
-    size = ctypes.c_size_t(shared.size)
-    protection = mmap.PROT_READ | mmap.PROT_WRITE
-    address = libc.mmap(None, size, protection, mmap.MAP_PRIVATE, shared.fd, ctypes.c_long(0))
-    if address == -1:
+    protection, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _MAP_FIXED
+    if libc.mmap(address, ctypes.c_size_t(shared.size), protection, flags, shared.fileno(), ctypes.c_long(0)) == -1:
         raise MemoryError(f"mapping {shared.size} bytes: {os.strerror(ctypes.get_errno())}")
-    # ctypes keeps each array type for ever, so there is one type for each power of two.
-    memory = (ctypes.c_char * (1 << shared.size.bit_length())).from_address(address)
-    weakref.finalize(memory, libc.munmap, ctypes.c_void_p(address), size).atexit = False
-    return memoryview(memory).cast("B")[: shared.size]
+    return memoryview(memory)

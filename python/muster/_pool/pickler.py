@@ -1,20 +1,24 @@
-"""cloudpickle, with large buffers left where they are."""
+"""cloudpickle, changed so that tensors cost only their own size, and classes keep their attributes."""
 
 from __future__ import annotations
 
 import pickle
 import sys
+from types import FunctionType
 from typing import Any
 
 import cloudpickle
 
-_LARGE_TENSOR = 64 << 10  # smaller ones keep torch's own pickling, under which views share their storage
+from muster._pool import classes, main_module
+
+_LARGE_TENSOR = 64 << 10  # a smaller storage is pickled as torch does it
 
 
-def dump(value: object, buffers: list[memoryview]) -> list[Any]:
+def dump(value: object, buffers: list[memoryview], to_worker: bool) -> list[Any]:
     """Return the pickle in pieces, and append its out-of-band buffers."""
     chunks = _Chunks()
-    _Pickler(chunks, 5, buffer_callback=lambda buffer: buffers.append(buffer.raw())).dump(value)
+    pickler = _TaskPickler if to_worker else _ResultPickler
+    pickler(chunks, 5, buffer_callback=lambda buffer: buffers.append(buffer.raw())).dump(value)
     return chunks
 
 
@@ -24,13 +28,64 @@ class _Chunks(list[Any]):
     write = list.append
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _TensorPickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, obj: Any) -> Any:
         torch = sys.modules.get("torch")
-        if torch is not None and type(obj) is getattr(torch, "Tensor", None) and _is_large_and_plain(torch, obj):
-            raw = obj.contiguous().view(-1).view(torch.uint8).numpy()
-            return _rebuild_tensor, (pickle.PickleBuffer(raw), obj.dtype, tuple(obj.shape))
+        if torch is not None and issubclass(type(obj), getattr(torch, "Tensor", ())):
+            return _reduce_tensor(torch, obj)
         return super().reducer_override(obj)
+
+
+class _ResultPickler(_TensorPickler):
+    def reducer_override(self, obj: Any) -> Any:
+        return classes.reduce(obj, super().reducer_override(obj))
+
+
+class _TaskPickler(_TensorPickler):
+    def reducer_override(self, obj: Any) -> Any:
+        reduced = super().reducer_override(obj)
+        if not classes.is_by_value(reduced):
+            return reduced
+        return main_module.reduce(obj, classes.reduce(obj, reduced, _fingerprint))
+
+
+class _FingerprintPickler(_TensorPickler):
+    def reducer_override(self, obj: Any) -> Any:
+        if issubclass(type(obj), (type, FunctionType)):
+            return id, (id(obj),)  # never loaded
+        return super().reducer_override(obj)
+
+
+def _fingerprint(value: object) -> int:
+    """A number that changes when the value does, also in place. It means nothing beside another process's."""
+    if value is None or type(value) in (bool, int, float, str):
+        return hash(pickle.dumps(value))
+    chunks = _Chunks()
+    _FingerprintPickler(chunks, 5).dump(value)
+    return hash(tuple(chunk if type(chunk) is bytes else memoryview(chunk).tobytes("A") for chunk in chunks))
+
+
+def _reduce_tensor(torch: Any, tensor: Any) -> Any:
+    if type(tensor) is torch.Tensor and _is_large_and_plain(torch, tensor):
+        raw = tensor.contiguous().view(-1).view(torch.uint8).numpy()
+        return _rebuild_tensor, (pickle.PickleBuffer(raw), tensor.dtype, tuple(tensor.shape))
+    if _is_part_of_large_storage(torch, tensor):  # torch would pickle all of it
+        copy = tensor.detach().clone()
+        if type(copy) is type(tensor):  # a Parameter's is not, but it pickles a plain tensor, which comes here too
+            vars(copy).update(vars(tensor))
+            return copy.requires_grad_(tensor.requires_grad).__reduce_ex__(5)
+    return NotImplemented
+
+
+def _is_part_of_large_storage(torch: Any, tensor: Any) -> bool:
+    return (
+        type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__  # others wrap tensors, and have no storage
+        and not isinstance(tensor, torch.nn.parameter.UninitializedTensorMixin)
+        and tensor.layout is torch.strided
+        and not (tensor.is_nested or tensor.is_meta)
+        and torch._C._has_storage(tensor)
+        and tensor.untyped_storage().nbytes() > max(_LARGE_TENSOR, tensor.numel() * tensor.element_size())
+    )
 
 
 def _is_large_and_plain(torch: Any, tensor: Any) -> bool:

@@ -10,23 +10,25 @@ import sys
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from muster._agent import Agent, nanoseconds
 from muster._errors import Error
 from muster._job import inside
-from muster._pool.calls import Call, Futures, Request, Stream, value_of
+from muster._pool.calls import Call, Futures, Items, Request, value_of
 from muster._pool.driver import Driver
+from muster._pool.stream import Stream
 from muster._pool.task import Packer, runtime
-from muster._wire import Body, Connection, Frame, hello, message
+from muster._wire import Body, Connection, hello, message
 
 P = ParamSpec("P")
 T = TypeVar("T")
 Item = TypeVar("Item")
 
-_MOST_WORKERS = 4096
+_MAX_WORKERS = 4096
+_MAX_SHARED = 64  # of one call's bodies, as each in shared memory holds a descriptor until it is sent
 _BOOTSTRAP = "import sys; sys.path[:] = sys.argv[1:]; del sys.argv[1:]; from muster.worker import main; main()"
 
 
@@ -82,9 +84,9 @@ class Pool:
 
     def submit(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> list[Future[T]]:
         """Queue `function(*args, **kwargs)`, and return a future for each rank. Waits only if the queue is full."""
-        call = Futures(_name(function), self._ranks, self._session.driver)
+        call = Futures(_name(function), self._ranks, self._session.driver.withdraw)
         futures: list[Future[T]] = list(call.pending.values())
-        self._start(call, _name(function), [self._pack(function, args, kwargs)])
+        self._start(call, [self._pack(function, args, kwargs)])
         return futures
 
     def submit_sync(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> list[T]:
@@ -98,31 +100,22 @@ class Pool:
         items = list(items)
         if len(items) != len(self._ranks):
             raise ValueError(f"scatter needs one item for each of {len(self._ranks)} ranks, and got {len(items)}")
-        return self._gather(_name(function), [self._pack(function, (item, *args), kwargs) for item in items])
+        name = _name(function)
+        bodies = [self._pack(function, (item, *args), kwargs, share=i < _MAX_SHARED) for i, item in enumerate(items)]
+        return self._gather(name, bodies)
 
-    def stream(
-        self, function: Callable[P, Iterable[T]], /, *args: P.args, **kwargs: P.kwargs
-    ) -> Iterator[tuple[int, T]]:
-        """Run a generator, and yield `(rank, item)` as they come.
+    def stream(self, function: Callable[P, Iterable[T]], /, *args: P.args, **kwargs: P.kwargs) -> Stream[T]:
+        """Run a generator, and give `(rank, item)` as they come.
 
-        The task is submitted when the iteration begins. A rank waits while the caller is behind, and is interrupted
-        if the caller leaves the loop.
+        A rank waits while the reader is behind, unless other work waits for that rank. Its items are then buffered,
+        up to a limit past which that work fails.
         """
-        name, call, driver = _name(function), Stream(len(self._ranks)), self._session.driver
-        driver.check_may_wait()
-        self._start(call, name, [self._pack(function, args, kwargs, streams=True)])
-        try:
-            while isinstance(event := call.events.get(), Frame):
-                fields = event.fields()
-                if event.name == b"Item":
-                    driver.connection.send(b"OK", event.call)
-                    yield fields["Rank"], value_of(name, fields, event.body)
-                else:
-                    value_of(name, fields, event.body)
-            if event:
-                raise event
-        finally:
-            driver.abandon(call)
+        call = Items(_name(function), self._ranks)
+
+        def submit() -> None:
+            self._start(call, [self._pack(function, args, kwargs, streams=True)])
+
+        return Stream(self._session.driver, call, submit, self)
 
     def restart(self) -> None:
         """Replace the workers with fresh ones, however stuck they are. Unfinished tasks fail, and all state is lost."""
@@ -152,15 +145,14 @@ class Pool:
         return f"<muster.Pool of {self._session.size} workers, job {self._session.job}>"
 
     def _gather(self, name: str, bodies: list[Body]) -> list[Any]:
-        call, driver = Request(len(self._ranks)), self._session.driver
+        call, driver = Request(name, self._ranks), self._session.driver
         driver.check_may_wait()
         try:
-            self._start(call, name, bodies, gather=True)
+            self._start(call, bodies, gather=True)
             bodies.clear()  # their shared memory need not outlive the workers' use of it
             replies = call.wait()
         except BaseException:  # Ctrl-C, most likely
-            if call.number:
-                driver.abandon(call)
+            driver.abandon(call)
             raise
         if "Error" not in replies[-1][0]:
             replies.sort(key=lambda reply: reply[0]["Rank"])
@@ -168,7 +160,8 @@ class Pool:
             del replies[:-1]
         return [value_of(name, *reply) for reply in replies]
 
-    def _start(self, call: Call, name: str, bodies: list[Body], gather: bool = False) -> None:
+    def _start(self, call: Call, bodies: list[Body], gather: bool = False) -> None:
+        name = call.name
         header = self._headers.get((name, gather))
         if header is None:
             timeout = 0 if self._timeout is None else nanoseconds(self._timeout)
@@ -193,8 +186,8 @@ class _Session:
         elif not inside() or "MUSTER_RANK" in os.environ:
             if not size:
                 raise Error("Pool() attaches only in the driver of `muster drive`; elsewhere give a size, or job=")
-            if size > _MOST_WORKERS:
-                raise ValueError(f"a pool on one machine has at most {_MOST_WORKERS} workers, not {size}")
+            if size > _MAX_WORKERS:
+                raise ValueError(f"a pool on one machine has at most {_MAX_WORKERS} workers, not {size}")
             self._agent, self._owned = Agent(Ranks=size, StartTimeout=nanoseconds(start_timeout)), True
         connection = self._agent.connection if self._agent else Connection.to(os.environ["MUSTER_SOCKET"])
         self.driver = Driver(connection)
@@ -233,7 +226,7 @@ class _Session:
         if self._pid == os.getpid():
             aborted = Error("the pool was aborted")
             self.driver.refuse(aborted)
-            self.driver.cancel(aborted)
+            self.driver.cancel_all(aborted)
             self._leave(message("Stop", Now=True))
 
     def _leave(self, stop: bytes) -> None:

@@ -1,7 +1,7 @@
 """A task as the body of a frame.
 
 The body's prefix has the driver's working folder and sys.path. If the function is self-contained, the prefix has its
-pickle too, and both ends remember it: pickling and unpickling code is otherwise most of the cost of a small task.
+pickle too, and both ends cache it: pickling and unpickling code is otherwise most of the cost of a small task.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-_MOST_REMEMBERED = 256
+_MAX_CACHED = 256
 
 
 def runtime() -> str:
@@ -27,52 +27,58 @@ def runtime() -> str:
     return f"Python {sys.version_info.major}.{sys.version_info.minor} at {os.path.realpath(sys.prefix)}"
 
 
+def _working_folder() -> str:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        return ""
+
+
 class Packer:
     """The driver's end."""
 
     def __init__(self) -> None:
-        self._setting: tuple[str, list[str]] = ("", [])
-        self._token = os.urandom(8)  # so that a worker goes back to this driver's folder after another's tasks
+        self._place: tuple[str, list[str]] = ("", [])  # the working folder and sys.path
         self._bare = b""  # the prefix without a function
-        self._known: dict[int, _Known] = {}
+        self._cache: dict[int, _CachedFunction] = {}
 
-    def pack(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], streams: bool = False) -> Body:
-        try:
-            folder = os.getcwd()
-        except OSError:
-            folder = ""
-        if (folder, sys.path) != self._setting:
-            self._setting = folder, list(sys.path)
-            self._bare, self._known = self._prefix(None), {}
-        prefix = self._remembered(function) if type(function) is FunctionType else None
+    def pack(
+        self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], streams: bool = False, share: bool = True
+    ) -> Body:
+        folder = _working_folder()
+        if (folder, sys.path) != self._place:
+            place = folder, list(sys.path)
+            self._place, self._bare, self._cache = place, _prefix(place, None), {}
+        prefix = self._cached_prefix(function) if type(function) is FunctionType else None
         if prefix is None:
-            return payload.pack((function, args, kwargs, streams), self._bare)
+            return payload.pack((function, args, kwargs, streams), self._bare, share=share)
         plain = not kwargs and payload.PLAIN.issuperset(map(type, args))
-        return payload.pack((None, args, kwargs, streams), prefix, plain)
+        return payload.pack((None, args, kwargs, streams), prefix, plain, share)
 
-    def _prefix(self, function: bytes | None) -> bytes:
-        folder, path = self._setting
-        return marshal.dumps((self._token, folder, [str(entry) for entry in path], function))
-
-    def _remembered(self, function: FunctionType) -> bytes | None:
+    def _cached_prefix(self, function: FunctionType) -> bytes | None:
         if function.__closure__ or function.__defaults__ or function.__kwdefaults__ or function.__dict__:
             return None
-        known = self._known.get(id(function.__code__))
-        if known is None or known.scope is not function.__globals__ or not known.is_current():
-            if len(self._known) >= _MOST_REMEMBERED:
-                self._known = {}
-            known = _Known(function)
-            if known.self_contained:
+        cached = self._cache.get(id(function.__code__))
+        if cached is None or cached.scope is not function.__globals__ or not cached.is_current():
+            if len(self._cache) >= _MAX_CACHED:
+                self._cache = {}
+            cached = _CachedFunction(function)
+            if cached.self_contained:
                 import cloudpickle
 
                 pickled = cloudpickle.dumps(function)
                 if function.__code__.co_code in pickled:  # else it goes by name, which a reload may rebind
-                    known.prefix = self._prefix(pickled)
-            self._known[id(function.__code__)] = known
-        return known.prefix
+                    cached.prefix = _prefix(self._place, pickled)
+            self._cache[id(function.__code__)] = cached
+        return cached.prefix
 
 
-class _Known:
+def _prefix(place: tuple[str, list[str]], function: bytes | None) -> bytes:
+    folder, path = place
+    return marshal.dumps((folder, [str(entry) for entry in path], function))
+
+
+class _CachedFunction:
     """What a function's code takes from its globals. If that is only modules, a copy of it has no state of its own,
     so using one copy for many tasks cannot be told from making a new one for each."""
 
@@ -112,46 +118,53 @@ class Unpacker:
     """The worker's end."""
 
     def __init__(self) -> None:
-        self._prefix = b""
-        self._setting: object = None
-        self._folders: list[str] = []
+        self._prefix = b""  # of the last task; the next three are its parts
+        self._folder = ""
+        self._path: list[str] = []
+        self._pickled_function: bytes | None = None
+        self._own_folder = _working_folder()
+        self._followed: object = None  # the folder and path for which the next was worked out
+        self._import_folders: list[str] = []
         self._set_aside: dict[str, dict[str, ModuleType]] = {}  # by the file of their top module
-        self._function: Any = None
         self._functions: dict[bytes, Any] = {}
 
-    def unpack(self, body: Body) -> tuple[Any, tuple[Any, ...], dict[str, Any], bool]:
-        """Take on the driver's setting, and return the function, its arguments, and whether it streams."""
-        prefix, pickled, *buffers = payload.split(body)
-        if prefix != self._prefix:
-            self._adopt(prefix)
+    def enter(self, prefix: bytes) -> None:
+        """Take on the driver's folder and sys.path, whatever the last task has done to them."""
+        changed = prefix != self._prefix
+        if changed:
+            self._folder, self._path, self._pickled_function = marshal.loads(prefix)
+        for folder in self._folder, self._own_folder:
+            try:
+                os.chdir(folder)
+                break
+            except OSError:  # this machine lacks it
+                pass
+        if changed or sys.path != self._path:
+            sys.path[:] = self._path
+            self._follow_path()
+        self._prefix = prefix
+
+    def load(self, pickled: bytes, buffers: list[Any]) -> tuple[Any, tuple[Any, ...], dict[str, Any], bool]:
+        """The function of the task that was entered, its arguments, and whether it streams."""
         function, args, kwargs, streams = pickle.loads(pickled, buffers=buffers)
-        return self._function or function, args, kwargs, streams
+        if code := self._pickled_function:
+            function = self._functions.get(code)
+            if function is None:
+                if len(self._functions) >= _MAX_CACHED:
+                    self._functions.clear()
+                function = self._functions[code] = pickle.loads(code)
+        return function, args, kwargs, streams
 
-    def _adopt(self, prefix: bytes) -> None:
-        *setting, pickled = marshal.loads(prefix)
-        self._prefix = b""  # in case the function cannot be loaded
-        if setting != self._setting:
-            self._setting = setting
-            self._move(*setting[1:])
-        if pickled and pickled not in self._functions:
-            if len(self._functions) >= _MOST_REMEMBERED:
-                self._functions.clear()
-            self._functions[pickled] = pickle.loads(pickled)
-        self._prefix, self._function = prefix, self._functions.get(pickled)
-
-    def _move(self, folder: str, path: list[str]) -> None:
-        try:
-            os.chdir(folder)
-        except OSError:  # this machine lacks it
-            pass
-        sys.path[:] = path
-        folders = [os.path.abspath(entry) for entry in path]
-        if folders != self._folders:
+    def _follow_path(self) -> None:
+        if (self._folder, self._path) == self._followed:
+            return
+        folders = [os.path.abspath(entry) for entry in self._path]
+        if folders != self._import_folders:
             sys.path_importer_cache.clear()
             self._functions.clear()
-            if dropped := set(self._folders) - set(folders):
+            if dropped := set(self._import_folders) - set(folders):
                 self._swap_modules(dropped, folders)
-            self._folders = folders
+        self._followed, self._import_folders = (self._folder, self._path), folders
 
     def _swap_modules(self, dropped: set[str], folders: list[str]) -> None:
         """Two drivers may each have a `model.py`. Each gets its own, and finds it again as it left it."""
@@ -166,6 +179,6 @@ class Unpacker:
                 found_in = os.path.dirname(found_in)
             wanted = PathFinder.find_spec(name, folders) if found_in in dropped else None
             if wanted and wanted.origin and os.path.realpath(wanted.origin) != os.path.realpath(spec.origin):
-                family = [member for member in sys.modules if member.partition(".")[0] == name]
-                self._set_aside[spec.origin] = {member: sys.modules.pop(member) for member in family}
+                modules = [member for member in sys.modules if member.partition(".")[0] == name]
+                self._set_aside[spec.origin] = {member: sys.modules.pop(member) for member in modules}
                 sys.modules.update(self._set_aside.pop(wanted.origin, {}))
