@@ -15,6 +15,7 @@ from pathlib import Path
 import cloudpickle
 import pytest
 
+import beds
 from gangs import STAY
 from harness import BIN, PROGRAMS, REPOSITORY, eventually, reserved_port
 from listeners import listeners
@@ -200,3 +201,52 @@ def test_a_socket_folder_that_another_user_has_taken_is_not_used(users):
         assert Path(owner.run("muster", "run", "printenv", "MUSTER_SOCKET").stdout).parent == spare
     finally:
         shutil.rmtree(spare, ignore_errors=True)
+
+
+def limited(limit, *argv):
+    return beds.program("prlimit"), limit, *argv
+
+
+CAUGHT = """
+import muster
+try:
+    print(muster.{})
+except muster.Error as error:
+    raise SystemExit(error)
+"""
+POOL, WORLD = CAUGHT.format("Pool(2).submit_sync(int)"), CAUGHT.format("world().size")
+
+
+@pytest.mark.parametrize(
+    ("limit", "argv", "says"),
+    [
+        ("--nproc=14", ["muster", "run", "-n", 2, "true"], "ulimit -u is 14"),
+        ("--nproc=2", [PYTHON, "-c", POOL], "ulimit -u is 2"),
+        ("--nproc=14", [PYTHON, "-c", POOL], "ulimit -u is 14"),
+        (f"--as={400 << 20}", [PYTHON, "-c", POOL], "ulimit -v is 409600 KiB"),
+    ],
+)
+def test_a_low_limit_is_named_in_one_line(user, limit, argv, says):
+    [line] = user.run(*limited(limit, *argv), status=125 if argv[0] == "muster" else 1).stderr.splitlines()
+    assert says in line
+
+
+@pytest.mark.parametrize(("limit", "says"), [("--nproc=4", "ulimit -u is 4"), (f"--as={1280 << 20}", "ulimit -v is")])
+def test_collectives_name_a_low_limit(user, limit, says):
+    job = user.run("muster", "run", "-n", 1, *limited(limit, PYTHON, "-c", WORLD), status=1)
+    assert len(job.said) == 2 and says in job.said[1]
+
+
+def test_a_job_is_refused_if_its_heap_could_not_grow(user):
+    size = user.run("muster", "run", "-n", 1, "sh", "-c", "grep VmSize /proc/$PPID/status").stdout.split()[1]
+    # Where its heap begins decides whether muster starts with one arena of 64 MiB, or with two.
+    tight = limited(f"--as={(int(size) << 10) + (4 << 20)}", "muster", "run", "true")
+    eventually(lambda: user.run(*tight, status=None).stderr.startswith("muster: too little address space"), timeout=10)
+
+
+def test_the_stated_minimum_of_each_limit_is_enough(user):
+    def run(address_space, *argv):
+        return user.run(*limited("--nproc=64", f"--as={address_space << 20}", *argv), env={"GOMAXPROCS": 2}).lines
+
+    assert run(1536, PYTHON, "-c", POOL) == ["[0, 0]"]
+    assert run(1536 + 64, "muster", "run", "-n", 2, PYTHON, "-c", WORLD) == ["2", "2"]

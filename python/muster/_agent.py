@@ -9,6 +9,7 @@ import sys
 import sysconfig
 
 from muster._errors import Error
+from muster._limits import check_agent
 from muster._wire import Connection
 
 
@@ -41,6 +42,7 @@ class Agent:
     def __init__(self, *args: str, **order: object) -> None:
         argv = ["muster", *args] if args else ["muster-agent", json.dumps(order)]
         passed = _launcher_socket() if order.get("Size") == 0 else []
+        check_agent(binary())
         ours, theirs = socket.socketpair()
         with theirs:
             stdin = theirs.fileno()

@@ -9,6 +9,7 @@ import signal
 import threading
 
 from muster._errors import Error, from_reply
+from muster._limits import check_library
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -25,6 +26,7 @@ class Library:
                 f"collectives need {PATH}, and this muster was built without it: "
                 "install it again where there is a C compiler (cc) and glibc"
             )
+        check_library()
         # Go's threads inherit this mask, and so take no signal that the program blocks in order to wait for it.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         try:
