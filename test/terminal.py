@@ -6,6 +6,7 @@ import re
 import subprocess
 import threading
 
+import beds
 from harness import eventually
 
 
@@ -15,7 +16,7 @@ class Terminal:
         self._seen = bytearray()
         self._read = 0
         env = {"PS1": "prompt$ ", "TERM": "xterm", "NO_COLOR": "", "HISTFILE": os.devnull} | (env or {})
-        shell = ["setsid", "--ctty", "bash", "--norc", "--noediting", "-i"]
+        shell = [beds.program("setsid"), "--ctty", "bash", "--norc", "--noediting", "-i"]
         muster.spawn(*shell, stdin=tty, stdout=tty, stderr=subprocess.STDOUT, env=env)
         os.close(tty)
         threading.Thread(target=self._watch, daemon=True).start()

@@ -1,9 +1,6 @@
 """A sample of the chaos harness's seeds. `make chaos` plays a thousand."""
 
-import os
 from concurrent.futures import ThreadPoolExecutor
-
-import pytest
 
 import beds
 from chaos.lane import Lane
@@ -13,9 +10,8 @@ SEEDS, LANES = range(24), 4
 
 
 def test_the_promises_hold_under_faults(go_program):
-    if os.geteuid() != 0:
-        pytest.skip("namespaces need root")
-    for program in "ip", "nsenter", "unshare", "ssh", "sshd":
+    beds.unshare()
+    for program in "ip", "nsenter", "ssh", "ssh-keygen", "sshd":
         beds.program(program)
     go_program(GANG_PACKAGE)
 

@@ -110,9 +110,7 @@ def test_children_that_muster_inherited_are_left_alone(muster, kill_keeper):
 
 
 def test_as_the_first_process_of_a_container(muster):
-    if os.geteuid() != 0:
-        pytest.skip("a pid namespace needs root")
-    container = [beds.program("unshare"), "--pid", "--fork", "--mount-proc", "--kill-child"]
+    container = [beds.unshare(), "--pid", "--fork", "--mount-proc", "--kill-child"]
     job = muster.start(
         "run", "-n", 2, "sh", "-c", "trap 'echo saved; exit' TERM; echo up; sleep 600 & wait", under=container
     )
@@ -138,9 +136,7 @@ def test_cleaning_up_needs_no_root(muster):
 
 
 def test_a_daemon_that_proc_conceals_is_caught(muster):
-    if os.geteuid() != 0:
-        pytest.skip("a pid namespace needs root")
-    container = [beds.program("unshare"), "--pid", "--fork", "--mount", "--kill-child"]
+    container = [beds.unshare(), "--pid", "--fork", "--mount", "--kill-child"]
     script = f"""
         mount -t proc -o hidepid=2 proc /proc
         rank='setsid ./sleep 600 & echo $!; while [ -e /proc/$! ]; do :; done'

@@ -88,7 +88,7 @@ def test_ranks_that_spin_in_mpi_are_caught_and_one_that_computes_is_not(muster):
 def test_a_rank_that_spins_in_cuda_is_judged_by_the_gpus(muster, tmp_path, answer, status):
     """The driver and nvidia-smi are stand-ins."""
     source = muster.script("void synchronize(void) { for (;;); }", "cuda.c")
-    muster.spawn(beds.program("cc"), "-shared", "-fPIC", "-o", "libcuda.so.1", source).wait()
+    muster.spawn(beds.compiler("cc", "stdio.h"), "-shared", "-fPIC", "-o", "libcuda.so.1", source).wait()
     muster.script(f"#!/bin/sh\necho >> asked\n{answer}", "nvidia-smi")
     script = muster.script(f"""
         import ctypes, os, threading, time

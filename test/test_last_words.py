@@ -68,7 +68,9 @@ def test_an_ignored_exception_is_not_the_reason_for_an_exit(muster):
 
 def test_a_cpp_exception_outranks_the_dump_of_threads(muster):
     source = '#include <stdexcept>\nextern "C" void step() { throw std::runtime_error("CUDA error: misaligned"); }'
-    muster.spawn(beds.program("c++"), "-shared", "-fPIC", "-o", "step.so", muster.script(source, "step.cc")).wait()
+    muster.spawn(
+        beds.compiler("c++", "stdexcept"), "-shared", "-fPIC", "-o", "step.so", muster.script(source, "step.cc")
+    ).wait()
     threads = "for _ in range(90): threading.Thread(target=time.sleep, args=[600], daemon=True).start()\n"
     said = verdict(muster, threads + "import ctypes; ctypes.CDLL('./step.so').step()", 128 + signal.SIGABRT)
     assert said[2].split() == "what(): CUDA error: misaligned".split() and "Thread" not in "".join(said)

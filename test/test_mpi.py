@@ -11,7 +11,9 @@ from harness import EXAMPLES, eventually
 
 
 def compiled(muster, compiler):
-    subprocess.run([beds.program(compiler), EXAMPLES / "allreduce.c", "-o", "allreduce"], check=True, timeout=120)
+    subprocess.run(
+        [beds.compiler(compiler, "mpi.h"), EXAMPLES / "allreduce.c", "-o", "allreduce"], check=True, timeout=120
+    )
     return "./allreduce"
 
 

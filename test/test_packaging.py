@@ -98,7 +98,9 @@ def test_make_dist(muster, shell, clone):
         check_binary(muster, shell, clone / f"dist/muster-linux-{cpu}", emulator)
 
     [wheel] = clone.glob("dist/*.whl")
-    needs = muster.spawn("readelf", "--version-info", zipfile.ZipFile(wheel).extract("muster/libmuster.so")).wait()
+    needs = muster.spawn(
+        beds.program("readelf"), "--version-info", zipfile.ZipFile(wheel).extract("muster/libmuster.so")
+    ).wait()
     glibc = max(map(int, re.findall(r"GLIBC_2\.(\d+)", needs.stdout)))
     assert wheel.name.endswith(f"-py3-none-manylinux_2_{glibc}_{platform.machine()}.whl")
     shutil.rmtree("muster")

@@ -180,7 +180,7 @@ def test_without_a_shared_home_the_secret_is_the_one_setting(cluster, login):
 
 
 def listening(cluster):
-    return {line.split()[3] for line in cluster.network.run("n1", ["ss", "-Hltn"]).stdout.splitlines()}
+    return {line.split()[3] for line in cluster.network.run("n1", [beds.program("ss"), "-Hltn"]).stdout.splitlines()}
 
 
 def test_tasks_on_one_machine_listen_on_loopback_only(muster, cluster, login):

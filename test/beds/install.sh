@@ -59,7 +59,7 @@ command -v micromamba >/dev/null || {
 }
 
 debian mpich libmpich-dev openmpi-bin libopenmpi-dev slurmd slurmctld slurm-client munge \
-	openssh-server openssh-client tcsh fish iproute2 nftables qemu-user gcc libc6-dev binutils util-linux procps
+	openssh-server openssh-client tcsh fish iproute2 nftables qemu-user gcc g++ libc6-dev binutils util-linux procps
 
 conda torch python=3.13 pytorch-cpu=2.14 numpy scikit-learn mpich=5 mpi4py cloudpickle ipykernel pyzmq
 models

@@ -51,7 +51,8 @@ class Slurm:
         self._daemons = []
 
     def __enter__(self):
-        munged, slurmctld, slurmd, _ = map(program, ["munged", "slurmctld", "slurmd", "srun"])
+        clients = ["srun", "sbatch", "salloc", "scancel", "sinfo", "squeue"]
+        munged, slurmctld, slurmd, *_ = map(program, ["munged", "slurmctld", "slurmd", "slurmstepd", *clients])
         network, folder = self.network, self.folder
         (folder / "state").mkdir(parents=True)
         self.conf.write_text(
