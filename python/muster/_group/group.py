@@ -213,7 +213,7 @@ class _Attachment:
 
     def forget(self, group: Group) -> None:
         """A closed group still works, so the library keeps it until Python has collected it."""
-        if group is not self.world and self._groups.pop(group._handle, None):
+        if group is not self.world and self._groups.pop(group._handle, None) is not None:
             weakref.finalize(group, self._dropped.append, group._handle)
 
 
