@@ -5,6 +5,7 @@ import (
 	"math/rand/v2"
 	"os"
 	"regexp"
+	"runtime"
 	"slices"
 	"strconv"
 	"strings"
@@ -193,4 +194,22 @@ func FuzzLastWords(f *testing.F) {
 			t.Errorf("in pieces:\n%s\nwhole:\n%s", describe(tail, false), describe(text, false))
 		}
 	})
+}
+
+func TestATailsMemoryIsBounded(t *testing.T) {
+	live := func() int {
+		var stats runtime.MemStats
+		runtime.GC()
+		runtime.ReadMemStats(&stats)
+		return int(stats.HeapAlloc)
+	}
+	var tap output.Tail
+	before := live()
+	for _, flood := range []string{"x", "a line\n", "\nDuring handling of the above exception, another exception occurred:\n\n" + caught + "KeyError\n"} {
+		tap.Write([]byte(uncaught + "ValueError: " + strings.Repeat(flood, 2<<20/len(flood))))
+	}
+	if grown := live() - before; grown > 512<<10 {
+		t.Errorf("it holds %d bytes", grown)
+	}
+	runtime.KeepAlive(&tap)
 }

@@ -23,7 +23,7 @@ func (s *Scanner) pythonLine(line string) bool {
 		s.begin(report{began: s.now}, inFrames)
 	case line == "The above exception was the direct cause of the following exception:",
 		line == "During handling of the above exception, another exception occurred:":
-		if s.state == inMessage {
+		if s.state == inMessage || s.state == inNoise { // C++ frames may end a message
 			s.link = line
 		}
 	case s.state == inFrames && isFrame(line):
@@ -56,6 +56,8 @@ func (s *Scanner) beginTraceback(before string) {
 		r.earlier, r.implicit, r.wrapper = &earlier, strings.HasPrefix(s.link, "During"), previous.wrapper
 	case wrapped:
 		r.wrapper = previous.message[0]
+	case s.state == inFrames && previous.frame != "" && exceptionLine.MatchString(before):
+		r.wrapper = before
 	case s.state == inFrames && previous.severity == none && previous.frame == "": // after "Exception ignored"
 	default:
 		s.begin(r, inFrames)

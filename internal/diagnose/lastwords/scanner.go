@@ -158,6 +158,7 @@ func (s *Scanner) summary() summary {
 
 func (s *Scanner) ordinaryLine(line string) {
 	s.ordinary.add(line, s.redrawn)
+	s.link = ""
 	switch s.state {
 	case inMessage:
 		if !s.redrawn && s.latest.severity != none {
