@@ -29,7 +29,7 @@ var wordings = []struct {
 	{Own, false, []string{
 		"too many open files", "out of memory", "cannot allocate memory", "no space left on device", "no buffer space",
 		"address already in use", "cannot assign requested address", "failed to listen", "failed to bind",
-		"cuda error", "cuda failure", "hip error", "watchdog got stuck", "watchdog hang",
+		"rank # failed locally", "cuda error", "cuda failure", "hip error", "watchdog got stuck", "watchdog hang",
 	}},
 	{Victim, false, []string{
 		"lost rank #",                                                            // muster
