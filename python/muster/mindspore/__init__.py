@@ -9,8 +9,8 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from muster._errors import Error
-from muster.mindspore import _last_out, _scheduler
-from muster.mindspore._meeting import meeting
+from muster.mindspore import _exit_order, _scheduler
+from muster.mindspore._rendezvous import rendezvous
 
 __all__ = ["init"]
 
@@ -74,7 +74,7 @@ def _check_launcher(rank: int, size: int) -> None:
 
 def _form_cluster(rank: int, size: int, local_rank: int, host: str, address: str) -> None:
     """Have rank 0 start the scheduler, and set the variables that lead to it."""
-    with meeting(rank, size, address) as store:
+    with rendezvous(rank, size, address) as store:
         # MindSpore wants a number. On its own machine, a host's name often stands for a loopback address.
         if rank == size - 1:
             store.set(_HOST_KEY, _resolve(host))
@@ -87,7 +87,7 @@ def _form_cluster(rank: int, size: int, local_rank: int, host: str, address: str
                 store.set(_PORT_KEY, str(error))
         port = store.get(_PORT_KEY).decode()
         if port.isdigit():  # a worker that outlives the scheduler kills itself, even on its way out
-            _last_out.arrange(store, rank, size, host, _scheduler.family(host))
+            _exit_order.arrange(store, rank, size, host, _scheduler.family(host))
     if not port.isdigit():
         raise Error(port)
     os.environ.update(cluster, MS_SCHED_PORT=port, MS_ROLE="MS_WORKER")

@@ -11,7 +11,7 @@ from typing import Protocol
 from muster import _job
 from muster._wire import Connection, message
 
-PATIENCE = 600  # seconds
+TIMEOUT = 600  # seconds
 
 
 class Store(Protocol):
@@ -30,13 +30,13 @@ class _JobStore:
 
     def get(self, key: str) -> bytes:
         header = message("Get", Key=base64.b64encode(key.encode()).decode())
-        body = self._connection.request(header, timeout=PATIENCE).body
+        body = self._connection.request(header, timeout=TIMEOUT).body
         assert isinstance(body, bytes)  # only a large value comes in shared memory
         return body
 
 
 @contextlib.contextmanager
-def meeting(rank: int, size: int, address: str) -> Iterator[Store]:
+def rendezvous(rank: int, size: int, address: str) -> Iterator[Store]:
     """The store of torch or of the muster job, where that has the same ranks, since it may be what listens at
     `address`. Otherwise rank 0 hosts one there until all have left the block.
     """
@@ -47,7 +47,7 @@ def meeting(rank: int, size: int, address: str) -> Iterator[Store]:
     with contextlib.ExitStack() as stack:
         member = _job.find_membership()
         if member is None or (member.rank, member.size) != (rank, size):
-            _job.init(rank, size, address, PATIENCE)
+            _job.init(rank, size, address, TIMEOUT)
             stack.callback(_job.release)
         yield _JobStore(stack.enter_context(contextlib.closing(_job.membership().connect())))
-        _job.barrier(PATIENCE)
+        _job.barrier(TIMEOUT)
