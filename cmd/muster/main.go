@@ -37,7 +37,7 @@ func rootCommand() *cobra.Command {
 	addCommands(root, "start", runCommand(), driveCommand(), serveCommand(), manifestCommand())
 	addCommands(root, "live", psCommand(), statusCommand(), stacksCommand(), execCommand(), stopCommand())
 	addCommands(root, "rank", barrierCommand(), kvCommand(), benchCommand())
-	addCommands(root, "", versionCommand(), agentCommand(), attachCommand())
+	addCommands(root, "", versionCommand(), agentCommand(), attachCommand(), sidecarCommand())
 	addDropIns(root)
 	return root
 }

@@ -1,4 +1,4 @@
-"""Starting the muster binary for this process alone: as the agent of its pool, or of its rank."""
+"""Starting the muster binary for this process alone: as the agent of its pool or rank, or to run a sidecar."""
 
 import json
 import os
@@ -31,7 +31,7 @@ def binary() -> str:
 
 
 def _launcher_socket() -> list[int]:
-    """MPICH's mpiexec is known only by this, for an agent that must ask its launcher where it is."""
+    """The PMI socket of MPICH's mpiexec, which is an agent's only way to ask that launcher for its rank."""
     fd = os.environ.get("PMI_FD", "")
     return [int(fd)] if fd.isdigit() and os.path.exists(f"/proc/self/fd/{fd}") else []
 

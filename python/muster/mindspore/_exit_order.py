@@ -1,6 +1,6 @@
-"""Rank 0 leaves last, for the sake of what dies with it.
+"""Makes rank 0 exit last, because the scheduler ends with it.
 
-Each other rank keeps a silent connection to it, which the kernel closes when that rank's process is gone.
+Each other rank keeps an idle connection to it, which the kernel closes when that rank's process is gone.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""A store that all ranks can reach for a moment, from nothing but rank 0's address."""
+"""A temporary store that all ranks can reach, given only rank 0's address."""
 
 from __future__ import annotations
 
