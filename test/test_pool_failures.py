@@ -62,6 +62,19 @@ def test_an_error_reaches_the_caller_and_releases_the_barrier(pool):
     assert intact(pool)
 
 
+def test_a_result_is_sent_before_the_tasks_collectives_are_ended(pool):
+    """As in Go. Otherwise the errors that a rank's failure causes could overtake it."""
+
+    def fail():
+        m._job.on_task.append(lambda number: number or eventually(Path("go").exists))
+        raise KeyError
+
+    with pytest.raises(m.TaskError, match="KeyError"):
+        pool.options(timeout=60).submit_sync(fail)
+    Path("go").touch()
+    assert intact(pool)
+
+
 def test_a_rank_that_skips_a_barrier_is_named(pool):
     with pytest.raises(m.TaskError, match="lost rank 1, which has left task"):
         pool.submit_sync(lambda: m.rank() == 1 or m.barrier())

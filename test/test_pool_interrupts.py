@@ -1,6 +1,7 @@
 """Exceptions that signal handlers raise, at seeded points of a driver's and a worker's sending and receiving."""
 
 import contextlib
+import itertools
 import os
 import random
 import signal
@@ -111,6 +112,35 @@ def test_a_task_may_be_interrupted_anywhere_in_its_requests(muster):
 
     with m.Pool(1) as alone:
         assert alone.submit_sync(task) == alone.submit_sync(task)
+
+
+def test_a_worker_may_be_interrupted_anywhere_between_two_tasks(muster):
+    def arm(point, data):
+        def profile(frame, event, _):
+            nonlocal point
+            if event in ("call", "c_return") and frame.f_globals["__name__"].startswith("muster"):
+                point -= 1
+                if point < 0:
+                    raise TimeoutError("alarm")  # which also removes this function
+
+        sys.setprofile(profile)
+        return data
+
+    def disarm(data):
+        sys.setprofile(None)
+        return data
+
+    with m.Pool(1) as pool:
+        before, failures = pool.submit_sync(descriptors), 0
+        for point, size in itertools.product(range(130), (10, 300_000)):
+            data = random.Random(point).randbytes(size)
+            for task in (arm, point, data), (disarm, data), (disarm, data):
+                try:
+                    assert pool.submit_sync(*task) == [data]
+                except m.TaskError as error:
+                    assert "alarm" in str(error)
+                    failures += 1
+        assert failures > 50 and pool.submit_sync(descriptors) == before
 
 
 def test_timeouts_at_any_moment_leave_the_workers_sound(pool):

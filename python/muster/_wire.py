@@ -119,6 +119,8 @@ class Connection:
         self._fds: list[int] = []  # -1 for one that was lost
         self._last_call = 0
         self.ended: Error | None = None
+        # The header and call of the last frames, which tell how far an interrupted `send` or `receive` had come.
+        self.last_sent = self.last_received = (b"", 0)
         _connections.add(self)
 
     @classmethod
@@ -133,7 +135,9 @@ class Connection:
 
     def send(self, header: bytes, call: int = 0, body: Body = b"") -> None:
         """Send a frame. On a broken connection it is dropped, and `receive` tells why."""
-        self._outbox.append(_Outgoing(header, call, body))
+        frame = _Outgoing(header, call, body)
+        self.last_sent = header, call
+        self._outbox.append(frame)
         self.flush()
 
     def enqueue(self, frames: list[tuple[bytes, int, Body]]) -> None:
@@ -192,6 +196,7 @@ class Connection:
         if len(buffer) < end:
             return None
         frame = Frame(bytes(buffer[_PREFIX.size : body_at]), call, Lost() if fds else bytes(buffer[body_at:end]))
+        self.last_received = frame.name, call
         del buffer[:end]
         if fds:
             fd, self._fds = self._fds[0], self._fds[1:]

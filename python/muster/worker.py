@@ -24,6 +24,7 @@ __all__: list[str] = []  # it is a program
 # Signals that no program is likely to want.
 _INTERRUPT = signal.SIGRTMAX - 2
 _DUMP_STACKS = signal.SIGRTMAX - 3
+_MAX_RECOVERIES = 100  # in a row
 _MAX_TRACEBACK = 64 << 10
 
 
@@ -39,6 +40,7 @@ class _Worker:
         self._pid = os.getpid()
         self._main = _thread.get_ident()
         self._unpacker = Unpacker()
+        self._task = 0  # the latest
         self._running = 0  # the task, while it may be interrupted
         self._interrupted: dict[int, str] = {}
 
@@ -53,8 +55,33 @@ class _Worker:
         os.set_blocking(writer, False)
         faulthandler.register(_DUMP_STACKS, writer)
         self._tasks.send(message("Enlist", Runtime=runtime(), StackSignal=_DUMP_STACKS), 0, Shared(reader))
-        while self._serve_one():
-            pass
+        stray: Exception | None = None  # from a signal handler that a task has left behind
+        failures = 0
+        while True:
+            try:
+                if stray:
+                    self._recover(stray)
+                    stray, failures = None, 0
+                while self._serve_one():
+                    pass
+                return
+            except Exception as error:
+                stray, failures = error, failures + 1
+                if failures > _MAX_RECOVERIES:
+                    raise
+
+    def _recover(self, error: Exception) -> None:
+        """Go on after an exception outside a task's code. It fails the task at hand, if that has no result yet."""
+        name, number = self._tasks.last_received
+        if name == b"Task":
+            self._task = number
+        header, number = self._tasks.last_sent
+        if self._task and not (header.startswith(b"Result") and number == self._task):
+            self._finish(*_failure(error))
+        else:
+            self._tasks.flush()
+            _announce(0)
+            print(f"muster: ignored between tasks: {error!r}", file=sys.stderr)
 
     def _serve_one(self) -> bool:
         try:
@@ -63,11 +90,16 @@ class _Worker:
             return False
         if task.name != b"Task":  # the reply to an item whose wait was interrupted
             return True
+        self._task = task.call
         _announce(task.call)
         try:
             header, body = b"Result", self._run(task)
         except BaseException as error:
             header, body = _failure(error)
+        self._finish(header, body)
+        return True
+
+    def _finish(self, header: bytes, body: Body) -> None:
         if os.getpid() != self._pid:  # the task forked, and the child returned
             os._exit(header != b"Result")
         for stream in (sys.stdout, sys.stderr):
@@ -75,12 +107,11 @@ class _Worker:
                 stream.flush()
             except Exception:  # the task has closed or replaced it
                 pass
-        self._tasks.send(header, task.call, body)
+        self._tasks.send(header, self._task, body)
         _announce(0)  # after the result, so that this rank's error comes before those that it causes
         if self._interrupted:
-            for number in [number for number in list(self._interrupted) if number <= task.call]:
+            for number in [number for number in list(self._interrupted) if number <= self._task]:
                 del self._interrupted[number]
-        return True
 
     def _run(self, task: Frame) -> Body:
         prefix, pickled, *buffers = payload.split(payload.read(task.body))
