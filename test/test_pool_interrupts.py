@@ -11,12 +11,14 @@ import sys
 import threading
 import time
 import zlib
+from pathlib import Path
 
 import cloudpickle
 import pytest
 
+import beds
 import muster as m
-from harness import PATIENCE, eventually
+from harness import PATIENCE, PROGRAMS, eventually
 from muster._wire import Connection
 
 cloudpickle.register_pickle_by_value(sys.modules[__name__])
@@ -72,6 +74,14 @@ def pool(muster):
     pool = m.Pool(2)
     yield pool
     pool.abort()
+
+
+@pytest.mark.parametrize("bed", [None, "torch", "torch-old"])  # each Python runs handlers at other points
+def test_a_driver_survives_real_signals(muster, bed):
+    Path("lib").mkdir()
+    Path("lib/cloudpickle").symlink_to(cloudpickle.__path__[0])
+    env = {"PYTHONPATH": f"{os.environ['PYTHONPATH']}:lib"}
+    muster.spawn(beds.python(bed) if bed else sys.executable, PROGRAMS / "interrupted_driver.py", env=env).wait()
 
 
 def test_a_driver_may_be_interrupted_anywhere(pool):

@@ -7,7 +7,7 @@ import os
 import time
 
 from muster._errors import Error
-from muster._wire import Connection, hello, message
+from muster._wire import Connection, hello, locked, message
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -43,17 +43,16 @@ class Membership:
 
     def request(self, header: bytes, timeout: float | None = None) -> None:
         self._notice_fork()
-        with self._lock:
-            self._connection = self._connection or self.connect()
-            self._connection.request(header, timeout=timeout)
+        locked(self._lock, lambda: self._connected().request(header, timeout=timeout))
 
     def tell(self, header: bytes) -> None:
         """Send what has no reply, without waiting for another thread's request."""
         self._notice_fork()
-        if self._connection is None:
-            with self._lock:
-                self._connection = self._connection or self.connect()
-        self._connection.send(header)
+        (self._connection or locked(self._lock, self._connected)).send(header)
+
+    def _connected(self) -> Connection:
+        self._connection = self._connection or self.connect()
+        return self._connection
 
     def _notice_fork(self) -> None:
         if self._pid != os.getpid():

@@ -27,7 +27,9 @@ from muster._errors import Error, Timeout, from_reply
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
-    from typing import Any
+    from typing import Any, TypeVar
+
+    T = TypeVar("T")
 
 VERSION = 2
 NOBODY = -3  # the rank of a client that is none
@@ -88,18 +90,31 @@ def hello(rank: int = NOBODY, attempt: int = 0) -> bytes:
     return message("Hello", Version=VERSION, Rank=rank, Attempt=attempt)
 
 
-class _Outgoing:
-    """A frame, and how much of it has been sent."""
+def locked(lock: Any, action: Callable[..., T], *args: object) -> T:
+    """Call action with a lock held. `with` will not do: in Python 3.14, an interrupt can leave its lock taken."""
+    held: list[bool] = []
+    try:
+        held.extend(map(lock.acquire, (True,)))
+        return action(*args)
+    finally:
+        if held:
+            lock.release()
 
-    __slots__ = ("body", "call", "data", "header", "sent")
 
-    def __init__(self, header: bytes, call: int, body: Body) -> None:
-        self.header, self.call, self.body = header, call, body
-        self.sent: list[int] = []
-        if isinstance(body, bytes):
-            self.data = _PREFIX.pack(len(header), 0, len(body), call, 0) + header + body
-        else:
-            self.data = _PREFIX.pack(len(header), 1, body.size, call, 0) + header
+# A frame's bytes, the shared memory that goes with them, and the sizes of the pieces that have been sent.
+_Outgoing = tuple[bytes, Shared | None, list[int]]
+
+
+def _encode(header: bytes, call: int, body: Body) -> _Outgoing:
+    if isinstance(body, bytes):
+        return _PREFIX.pack(len(header), 0, len(body), call, 0) + header + body, None, []
+    return _PREFIX.pack(len(header), 1, body.size, call, 0) + header, body, []
+
+
+def _inline(head: bytes, body: Shared) -> _Outgoing:
+    """The same frame, with the bytes of its shared memory in place of the descriptor."""
+    body.seek(0)
+    return _encode(head[_PREFIX.size :], _PREFIX.unpack_from(head)[3], body.readall())
 
 
 class Connection:
@@ -115,7 +130,7 @@ class Connection:
         self._flushing = False
         self._outbox: collections.deque[_Outgoing] = collections.deque()
         self._reads: list[Any] = []  # what recvmsg returned, until it is in the next two
-        self._buffer = bytearray()
+        self._buffer: bytes | bytearray = b""
         self._fds: list[int] = []  # -1 for one that was lost
         self._last_call = 0
         self.ended: Error | None = None
@@ -135,75 +150,79 @@ class Connection:
 
     def send(self, header: bytes, call: int = 0, body: Body = b"") -> None:
         """Send a frame. On a broken connection it is dropped, and `receive` tells why."""
-        frame = _Outgoing(header, call, body)
+        frame = _encode(header, call, body)
         self.last_sent = header, call
         self._outbox.append(frame)
-        self.flush()
+        locked(self._send_lock, self._flush)
 
     def enqueue(self, frames: list[tuple[bytes, int, Body]]) -> None:
         """Have `flush` send all these frames in a row. After an exception, it sends all or none."""
-        self._outbox.extend([*itertools.starmap(_Outgoing, frames)])
+        self._outbox.extend([*itertools.starmap(_encode, frames)])
 
     def flush(self) -> None:
         """Send the queued frames. After an exception, the next call goes on from the same byte."""
-        with self._send_lock:
-            if self._flushing:  # a signal handler or a finalizer has called us from within the loop below
-                return
-            try:
-                self._flushing = True
-                while self._outbox:
-                    self._write(self._outbox[0])
-            except OSError as error:
-                if error.errno not in _DISCONNECTED:
-                    raise
-                self._outbox.clear()
-            finally:
-                self._flushing = False
+        locked(self._send_lock, self._flush)
 
-    def _write(self, frame: _Outgoing) -> None:
-        if sent := sum(frame.sent):
-            frame.sent.extend(map(self._socket.send, (memoryview(frame.data)[sent:],), (_NO_SIGPIPE,)))
-        elif isinstance(frame.body, bytes):
-            frame.sent.extend(map(self._socket.send, (frame.data,), (_NO_SIGPIPE,)))
-        else:
-            rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, _FD.pack(frame.body.fileno()))]
-            try:
-                frame.sent.extend(map(self._socket.sendmsg, ([frame.data],), (rights,), (_NO_SIGPIPE,)))
-            except OSError as error:
-                if error.errno != errno.ETOOMANYREFS:
-                    raise
-                frame.body.seek(0)  # this user has too many descriptors in flight, so the bytes go instead
-                self._outbox[0] = _Outgoing(frame.header, frame.call, frame.body.readall())
-        if sum(frame.sent) == len(frame.data):
-            self._outbox.popleft()
+    def _flush(self) -> None:
+        if self._flushing:  # a signal handler or a finalizer has called us from within _write_outbox
+            return
+        try:
+            self._flushing = True
+            self._write_outbox()  # not inline: Python 3.13 can skip `finally` when a loop in its block is interrupted
+        except OSError as error:
+            if error.errno not in _DISCONNECTED:
+                raise
+            self._outbox.clear()
+        finally:
+            self._flushing = False
+
+    def _write_outbox(self) -> None:
+        while self._outbox:
+            data, shared, sent = self._outbox[0]
+            if sent:
+                sent.extend(map(self._socket.send, (memoryview(data)[sum(sent) :],), (_NO_SIGPIPE,)))
+            elif shared is None:
+                sent.extend(map(self._socket.send, (data,), (_NO_SIGPIPE,)))
+            else:
+                self._send_descriptor(data, shared, sent)
+            if sum(sent) == len(data):
+                self._outbox.popleft()
+
+    def _send_descriptor(self, head: bytes, shared: Shared, sent: list[int]) -> None:
+        rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, _FD.pack(shared.fileno()))]
+        try:
+            sent.extend(map(self._socket.sendmsg, ([head],), (rights,), (_NO_SIGPIPE,)))
+        except OSError as error:
+            if error.errno != errno.ETOOMANYREFS:  # this user has too many descriptors in flight
+                raise
+            self._outbox[0] = _inline(head, shared)
 
     def receive(self, deadline: float | None = None) -> Frame:
         """Wait for a frame. Raises `TimeoutError` at the deadline, and `Error` when the connection has ended."""
         while True:
-            frame = self._take_frame() if len(self._buffer) >= _PREFIX.size else None
-            if frame is None:
+            buffer = self._buffer
+            if len(buffer) < _PREFIX.size:
                 self._read(deadline)
-            elif frame.call or frame.name != b"Error":
+                continue
+            header_size, fds, body_size, call, _ = _PREFIX.unpack_from(buffer)
+            body_at = _PREFIX.size + header_size
+            end = body_at if fds else body_at + body_size
+            if len(buffer) < end:
+                if isinstance(buffer, bytes):
+                    self._buffer = bytearray(buffer)  # which grows without being copied each time
+                self._read(deadline)
+                continue
+            buffer = bytes(buffer)
+            frame = Frame(buffer[_PREFIX.size : body_at], call, Lost() if fds else buffer[body_at:end])
+            self._buffer, self.last_received = buffer[end:], (frame.name, call)
+            if fds:
+                fd, self._fds = self._fds[0], self._fds[1:]
+                if fd >= 0:
+                    frame.body = Shared(fd)
+                    frame.body.size = body_size
+            if call or frame.name != b"Error":
                 return frame
-            else:  # the agent says why it is about to close the connection
-                self.ended = self.ended or from_reply(frame.fields())
-
-    def _take_frame(self) -> Frame | None:
-        buffer = self._buffer
-        header_size, fds, body_size, call, _ = _PREFIX.unpack_from(buffer)
-        body_at = _PREFIX.size + header_size
-        end = body_at if fds else body_at + body_size
-        if len(buffer) < end:
-            return None
-        frame = Frame(bytes(buffer[_PREFIX.size : body_at]), call, Lost() if fds else bytes(buffer[body_at:end]))
-        self.last_received = frame.name, call
-        del buffer[:end]
-        if fds:
-            fd, self._fds = self._fds[0], self._fds[1:]
-            if fd >= 0:
-                frame.body = Shared(fd)
-                frame.body.size = body_size
-        return frame
+            self.ended = self.ended or from_reply(frame.fields())  # the agent says why it is about to hang up
 
     def _read(self, deadline: float | None) -> None:
         if self.ended:
@@ -266,7 +285,7 @@ class Connection:
 
     def _forked(self) -> None:
         self.ended = Error("this process was forked from the one that holds the connection to the job")
-        self._send_lock, self._flushing, self._buffer = _thread.RLock(), False, bytearray()
+        self._send_lock, self._flushing, self._buffer = _thread.RLock(), False, b""
         self._outbox.clear()
         self.close()
 

@@ -62,9 +62,7 @@ class _Worker:
                 if stray:
                     self._recover(stray)
                     stray, failures = None, 0
-                while self._serve_one():
-                    pass
-                return
+                return self._serve_tasks()
             except Exception as error:
                 stray, failures = error, failures + 1
                 if failures > _MAX_RECOVERIES:
@@ -83,13 +81,17 @@ class _Worker:
             _announce(0)
             print(f"muster: ignored between tasks: {error!r}", file=sys.stderr)
 
-    def _serve_one(self) -> bool:
-        try:
-            task = self._tasks.receive()
-        except Error:
-            return False
-        if task.name != b"Task":  # the reply to an item whose wait was interrupted
-            return True
+    def _serve_tasks(self) -> None:
+        while True:
+            try:
+                frame = self._tasks.receive()
+            except Error:
+                return
+            if frame.name == b"Task":  # else it answers an item whose wait was interrupted
+                self._serve_task(frame)
+            del frame  # frees the task's shared memory
+
+    def _serve_task(self, task: Frame) -> None:
         self._task = task.call
         _announce(task.call)
         try:
@@ -97,7 +99,6 @@ class _Worker:
         except BaseException as error:
             header, body = _failure(error)
         self._finish(header, body)
-        return True
 
     def _finish(self, header: bytes, body: Body) -> None:
         if os.getpid() != self._pid:  # the task forked, and the child returned
@@ -115,7 +116,6 @@ class _Worker:
 
     def _run(self, task: Frame) -> Body:
         prefix, pickled, *buffers = payload.split(payload.read(task.body))
-        task.body = b""  # closes its descriptor
         self._unpacker.enter(prefix)
         try:
             self._allow_interrupt(task.call)

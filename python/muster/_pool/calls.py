@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import operator
+import functools
 import queue
-import threading
 import time
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future
@@ -111,25 +110,40 @@ class Futures(Call):
                 future.set_running_or_notify_cancel()
 
 
-class _Condition(threading.Condition):
-    """`with` goes straight to the lock. In threading's own methods an interrupt can leave it taken, and the thread
-    that receives results would then wait for it for ever."""
+def _releasing_lock(method: Callable[..., Any]) -> Any:
+    """An interrupt in a future's method can leave its lock taken, and the receiver would wait for that for ever."""
 
-    __enter__ = property(operator.attrgetter("_lock.__enter__"))
-    __exit__ = property(operator.attrgetter("_lock.__exit__"))
+    @functools.wraps(method)
+    def wrapper(future: Future[Any], *args: Any, **kwargs: Any) -> Any:
+        try:
+            return method(future, *args, **kwargs)
+        except BaseException:
+            try:
+                future._condition.release()
+            except RuntimeError:  # this thread does not hold it
+                pass
+            raise
+
+    return wrapper
 
 
 class _Future(Future[Any]):
+    result = _releasing_lock(Future.result)
+    exception = _releasing_lock(Future.exception)
+    done = _releasing_lock(Future.done)
+    running = _releasing_lock(Future.running)
+    cancelled = _releasing_lock(Future.cancelled)
+    add_done_callback = _releasing_lock(Future.add_done_callback)
+
     def __init__(self, call: Futures) -> None:
         super().__init__()
-        self._condition.__class__ = _Condition
         self._call = call
 
     def cancel(self) -> bool:
         """Cancel the task on all its ranks, unless one of them may have begun it."""
         if not self.done():
             self._call.withdraw(self._call)
-        return self.cancelled()
+        return bool(self.cancelled())
 
 
 class Items(Call):

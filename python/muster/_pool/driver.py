@@ -15,7 +15,7 @@ from collections.abc import Callable, Sequence
 from muster._errors import Error, from_reply
 from muster._pool import payload
 from muster._pool.calls import Call, Futures, Items, Request
-from muster._wire import Body, Connection, Frame, message
+from muster._wire import Body, Connection, Frame, locked, message
 
 # This many bytes of arguments may be in unfinished tasks. Each task counts for at least a share of that.
 _QUEUE_BYTES = 1 << 30
@@ -73,9 +73,11 @@ class Driver:
         return call
 
     def _send(self, call: Call, header: bytes, bodies: Sequence[Body]) -> None:
+        if self.connection.ended:  # before the lock, which a forked child may find taken
+            raise (self._refusal or self.connection.ended).with_traceback(None)
         try:
-            if not self._enqueue(call, header, bodies):
-                self._wait_until(lambda: self._enqueue(call, header, bodies))
+            if not locked(self._lock, self._enqueue, call, header, bodies):
+                self._wait_until(lambda: locked(self._lock, self._enqueue, call, header, bodies))
             self.connection.flush()
         except BaseException:
             self.abandon(call)
@@ -84,40 +86,39 @@ class Driver:
             self._for_monitor.put(None)
 
     def _enqueue(self, call: Call, header: bytes, bodies: Sequence[Body]) -> bool:
-        """Number a call and queue its frames, if there is room. Calls are thus numbered in the pool's order."""
-        if self.connection.ended:  # before the lock, which a forked child may find taken
-            raise (self._refusal or self.connection.ended).with_traceback(None)
-        with self._lock:
-            if self._refusal and (call.ranks or self.connection.ended):
-                raise self._refusal.with_traceback(None)
-            if call.weight and self._weight + call.weight > _QUEUE_BYTES and not self.in_callback:
-                return False
-            number = call.number = next(self._numbers)
-            self._calls[number] = call
-            self._weight += call.weight
-            if isinstance(call, Items):
-                self._streams[number] = call
-            if len(bodies) == 1:
-                self.connection.enqueue([(header, number, bodies[0])])
-            else:
-                self.connection.enqueue([*((b"Stage", number, body) for body in bodies), (header, number, b"")])
-            return True
+        """Number a call and queue its frames, if there is room. The caller holds the lock."""
+        if self._refusal and (call.ranks or self.connection.ended):
+            raise self._refusal.with_traceback(None)
+        if call.weight and self._weight + call.weight > _QUEUE_BYTES and not self.in_callback:
+            return False
+        number = call.number = next(self._numbers)
+        self._calls[number] = call
+        self._weight += call.weight
+        if isinstance(call, Items):
+            self._streams[number] = call
+        if len(bodies) == 1:
+            self.connection.enqueue([(header, number, bodies[0])])
+        else:
+            self.connection.enqueue([*((b"Stage", number, body) for body in bodies), (header, number, b"")])
+        return True
 
     def _forget(self, call: Call) -> None:
-        with self._lock:
-            if call.number in self._calls:
-                del self._calls[call.number]
-                self._weight -= call.weight
-            self._streams.pop(call.number, None)
+        locked(self._lock, self._remove, call)
         if self._waiters:
             self._wake_waiters()
+
+    def _remove(self, call: Call) -> None:
+        if call.number in self._calls:
+            del self._calls[call.number]
+            self._weight -= call.weight
+        self._streams.pop(call.number, None)
 
     def _wait_until(self, condition: Callable[[], bool]) -> None:
         """threading.Condition would do, if an interrupt could not leave its lock in the wrong state."""
         changes: queue.SimpleQueue[None] = queue.SimpleQueue()
         try:
             self._waiters.add(changes)
-            while not condition():
+            for _ in iter(condition, True):  # a `while` loop could skip the `finally`, in Python 3.13
                 changes.get()
         finally:
             self._waiters.discard(changes)
@@ -138,8 +139,7 @@ class Driver:
 
     def refuse(self, why: Error) -> None:
         """Take no more tasks."""
-        with self._lock:
-            self._refusal = self._refusal or why
+        locked(self._lock, setattr, self, "_refusal", self._refusal or why)
         self._wake_waiters()
 
     def cancel_all(self, why: Error) -> None:
@@ -147,9 +147,7 @@ class Driver:
             self._cancel(call, why)
 
     def _cancel(self, call: Call, why: Error) -> None:
-        with self._lock:  # so that the Cancel cannot overtake the call
-            under_way = call.number in self._calls
-        if under_way:
+        if locked(self._lock, lambda: call.number in self._calls):  # locked, so that Cancel cannot overtake the call
             call.fail(why)  # first, or the leader's answer could give it another reason
             self.connection.send(b"Cancel", call.number)
             self._forget(call)

@@ -8,6 +8,7 @@ shared memory, which each receiver maps privately: arrays then arrive writable, 
 from __future__ import annotations
 
 import errno
+import functools
 import os
 import pickle
 import struct
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 
 _SHARE_FROM = 64 << 10  # below this, one write to the socket takes the whole frame
 _MAP_FROM = 1 << 20  # below this, a copy is cheaper than a mapping
-_MAP_FIXED = 0x10  # the mmap module lacks it
+_MAP_FIXED, _MFD_CLOEXEC = 0x10, 1  # not every Python has these
 PLAIN = frozenset((type(None), bool, int, float, str))  # these need no cloudpickle
 _NO_BUFFERS = struct.Struct("<QQQ")
 
@@ -52,11 +53,12 @@ def pack(value: object, prefix: bytes = b"", plain: bool = False, share: bool = 
 
 
 def _share(parts: list[Any], size: int) -> Body:
+    create: Any = getattr(os, "memfd_create", None) or _libc().memfd_create  # conda's Pythons are built without it
     try:
         # In one call, so that an interrupt cannot come while the descriptor has no owner.
-        shared = next(map(Shared, map(_memfd_create, (b"muster",)), ("r+",)))
-    except OSError as error:
-        if error.errno not in (errno.EMFILE, errno.ENFILE):
+        shared = next(map(Shared, map(create, (b"muster",), (_MFD_CLOEXEC,)), ("r+",)))
+    except (OSError, ValueError) as error:  # the C library's -1 gives the second
+        if isinstance(error, OSError) and error.errno not in (errno.EMFILE, errno.ENFILE):
             raise
         return b"".join(parts)
     shared.size = size
@@ -65,17 +67,13 @@ def _share(parts: list[Any], size: int) -> Body:
     return shared
 
 
-def _memfd_create_by_ctypes(name: bytes) -> int:
-    """conda's Pythons are built against a C library that lacks memfd_create."""
+@functools.cache
+def _libc() -> Any:
     import ctypes
 
-    fd: int = ctypes.CDLL(None, use_errno=True).memfd_create(name, 1)
-    if fd < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return fd
-
-
-_memfd_create: Any = getattr(os, "memfd_create", _memfd_create_by_ctypes)
+    libc = ctypes.CDLL(None, use_errno=True)
+    libc.mmap.restype = ctypes.c_ssize_t
+    return libc
 
 
 def split(data: bytes | memoryview) -> list[Any]:
@@ -124,9 +122,7 @@ def _map(shared: Shared) -> memoryview:
 
     memory = mmap.mmap(-1, shared.size, mmap.MAP_PRIVATE)
     address = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(memory)))
-    libc = ctypes.CDLL(None, use_errno=True)
-    libc.mmap.restype = ctypes.c_ssize_t
     protection, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _MAP_FIXED
-    if libc.mmap(address, ctypes.c_size_t(shared.size), protection, flags, shared.fileno(), ctypes.c_long(0)) == -1:
+    if _libc().mmap(address, ctypes.c_size_t(shared.size), protection, flags, shared.fileno(), ctypes.c_long(0)) == -1:
         raise MemoryError(f"mapping {shared.size} bytes: {os.strerror(ctypes.get_errno())}")
     return memoryview(memory)
