@@ -34,7 +34,7 @@ class Membership:
         self._agent = agent
         self._connection = agent.connection if agent else None
         self._pid = os.getpid()
-        self._lock = _thread.allocate_lock()
+        self._lock = _thread.RLock()
 
     def connect(self) -> Connection:
         connection = Connection.to(self.socket)
@@ -56,7 +56,7 @@ class Membership:
 
     def _notice_fork(self) -> None:
         if self._pid != os.getpid():
-            self._pid, self._lock, self._agent, self._connection = os.getpid(), _thread.allocate_lock(), None, None
+            self._pid, self._lock, self._agent, self._connection = os.getpid(), _thread.RLock(), None, None
 
     def leave(self) -> None:
         self._notice_fork()

@@ -13,7 +13,6 @@ import collections
 import errno
 import functools
 import io
-import itertools
 import json
 import os
 import select
@@ -90,31 +89,32 @@ def hello(rank: int = NOBODY, attempt: int = 0) -> bytes:
     return message("Hello", Version=VERSION, Rank=rank, Attempt=attempt)
 
 
-def locked(lock: Any, action: Callable[..., T], *args: object) -> T:
+def locked(lock: _thread.RLock, action: Callable[..., T], *args: object) -> T:
     """Call action with a lock held. `with` will not do: in Python 3.14, an interrupt can leave its lock taken."""
-    held: list[bool] = []
     try:
-        held.extend(map(lock.acquire, (True,)))
+        lock.acquire()
         return action(*args)
     finally:
-        if held:
+        try:
             lock.release()
+        except RuntimeError:  # the wait for it was interrupted
+            pass
 
 
 # A frame's bytes, the shared memory that goes with them, and the sizes of the pieces that have been sent.
-_Outgoing = tuple[bytes, Shared | None, list[int]]
+Outgoing = tuple[bytes, Shared | None, list[int]]
 
 
-def _encode(header: bytes, call: int, body: Body) -> _Outgoing:
+def encode(header: bytes, call: int, body: Body) -> Outgoing:
     if isinstance(body, bytes):
         return _PREFIX.pack(len(header), 0, len(body), call, 0) + header + body, None, []
     return _PREFIX.pack(len(header), 1, body.size, call, 0) + header, body, []
 
 
-def _inline(head: bytes, body: Shared) -> _Outgoing:
+def _inline(head: bytes, body: Shared) -> Outgoing:
     """The same frame, with the bytes of its shared memory in place of the descriptor."""
     body.seek(0)
-    return _encode(head[_PREFIX.size :], _PREFIX.unpack_from(head)[3], body.readall())
+    return encode(head[_PREFIX.size :], _PREFIX.unpack_from(head)[3], body.readall())
 
 
 class Connection:
@@ -128,7 +128,7 @@ class Connection:
         self._poll = poller.poll
         self._send_lock = _thread.RLock()
         self._flushing = False
-        self._outbox: collections.deque[_Outgoing] = collections.deque()
+        self._outbox: collections.deque[Outgoing] = collections.deque()
         self._reads: list[Any] = []  # what recvmsg returned, until it is in the next two
         self._buffer: bytes | bytearray = b""
         self._fds: list[int] = []  # -1 for one that was lost
@@ -150,14 +150,14 @@ class Connection:
 
     def send(self, header: bytes, call: int = 0, body: Body = b"") -> None:
         """Send a frame. On a broken connection it is dropped, and `receive` tells why."""
-        frame = _encode(header, call, body)
+        frame = encode(header, call, body)
         self.last_sent = header, call
         self._outbox.append(frame)
         locked(self._send_lock, self._flush)
 
-    def enqueue(self, frames: list[tuple[bytes, int, Body]]) -> None:
-        """Have `flush` send all these frames in a row. After an exception, it sends all or none."""
-        self._outbox.extend([*itertools.starmap(_encode, frames)])
+    def enqueue(self, *frames: Outgoing) -> None:
+        """Have `flush` send these frames in a row. After an exception, it sends all or none."""
+        self._outbox += frames
 
     def flush(self) -> None:
         """Send the queued frames. After an exception, the next call goes on from the same byte."""
@@ -212,7 +212,8 @@ class Connection:
                     self._buffer = bytearray(buffer)  # which grows without being copied each time
                 self._read(deadline)
                 continue
-            buffer = bytes(buffer)
+            if type(buffer) is not bytes:
+                buffer = bytes(buffer)
             frame = Frame(buffer[_PREFIX.size : body_at], call, Lost() if fds else buffer[body_at:end])
             self._buffer, self.last_received = buffer[end:], (frame.name, call)
             if fds:

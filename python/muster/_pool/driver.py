@@ -15,7 +15,7 @@ from collections.abc import Callable, Sequence
 from muster._errors import Error, from_reply
 from muster._pool import payload
 from muster._pool.calls import Call, Futures, Items, Request
-from muster._wire import Body, Connection, Frame, locked, message
+from muster._wire import Body, Connection, Frame, encode, locked, message
 
 # This many bytes of arguments may be in unfinished tasks. Each task counts for at least a share of that.
 _QUEUE_BYTES = 1 << 30
@@ -97,9 +97,9 @@ class Driver:
         if isinstance(call, Items):
             self._streams[number] = call
         if len(bodies) == 1:
-            self.connection.enqueue([(header, number, bodies[0])])
+            self.connection.enqueue(encode(header, number, bodies[0]))
         else:
-            self.connection.enqueue([*((b"Stage", number, body) for body in bodies), (header, number, b"")])
+            self.connection.enqueue(*[encode(b"Stage", number, body) for body in bodies], encode(header, number, b""))
         return True
 
     def _forget(self, call: Call) -> None:

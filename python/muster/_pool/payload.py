@@ -24,6 +24,7 @@ _MAP_FROM = 1 << 20  # below this, a copy is cheaper than a mapping
 _MAP_FIXED, _MFD_CLOEXEC = 0x10, 1  # not every Python has these
 PLAIN = frozenset((type(None), bool, int, float, str))  # these need no cloudpickle
 _NO_BUFFERS = struct.Struct("<QQQ")
+_NONE = _NO_BUFFERS.pack(2, 0, len(pickle.dumps(None, 5))) + pickle.dumps(None, 5)  # the commonest result
 
 
 def pack(value: object, prefix: bytes = b"", plain: bool = False, share: bool = True) -> Body:
@@ -31,6 +32,8 @@ def pack(value: object, prefix: bytes = b"", plain: bool = False, share: bool = 
 
     Without `share`, even a large body holds no descriptor.
     """
+    if value is None and not prefix:
+        return _NONE
     buffers: list[memoryview] = []
     chunks: list[Any]
     if plain or type(value) in PLAIN:
@@ -98,6 +101,8 @@ def split(data: bytes | memoryview) -> list[Any]:
 
 
 def unpack(data: bytes | memoryview) -> Any:
+    if isinstance(data, bytes) and data == _NONE:
+        return None
     _, pickled, *buffers = split(data)
     return pickle.loads(pickled, buffers=buffers)
 

@@ -6,6 +6,7 @@ pickle too, and both ends cache it: pickling and unpickling code is otherwise mo
 
 from __future__ import annotations
 
+import contextlib
 import marshal
 import os
 import pickle
@@ -133,12 +134,11 @@ class Unpacker:
         changed = prefix != self._prefix
         if changed:
             self._folder, self._path, self._pickled_function = marshal.loads(prefix)
-        for folder in self._folder, self._own_folder:
-            try:
-                os.chdir(folder)
-                break
-            except OSError:  # this machine lacks it
-                pass
+        try:
+            os.chdir(self._folder)
+        except OSError:  # this machine lacks it
+            with contextlib.suppress(OSError):
+                os.chdir(self._own_folder)
         if changed or sys.path != self._path:
             sys.path[:] = self._path
             self._follow_path()
