@@ -229,6 +229,8 @@ class Connection:
         if self.ended:
             raise self.ended.with_traceback(None)
         if not self._reads:
+            if deadline is None:
+                self._poll()  # a wait in recvmsg would also be woken, for nothing, whenever the peer reads
             while deadline is not None and not self._poll(min(max(0, deadline - time.monotonic()), 3600) * 1000):
                 if time.monotonic() >= deadline:
                     raise _DeadlinePassed

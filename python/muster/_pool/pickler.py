@@ -58,7 +58,7 @@ class _FingerprintPickler(_TensorPickler):
 
 def _fingerprint(value: object) -> int:
     """A number that changes when the value does, also in place. It means nothing beside another process's."""
-    if value is None or type(value) in (bool, int, float, str):
+    if value is None or type(value) in (bool, int, float, str) or (type(value) in (list, tuple, dict) and not value):
         return hash(pickle.dumps(value))
     chunks = _Chunks()
     _FingerprintPickler(chunks, 5).dump(value)
