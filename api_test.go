@@ -13,7 +13,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/muster/muster/internal/apitest"
+	"github.com/muster/muster/internal/testkit"
 )
 
 func TestTheAPIIsAsListedAndNamesNothingInternal(t *testing.T) {
@@ -39,7 +39,7 @@ func TestTheAPIIsAsListedAndNamesNothingInternal(t *testing.T) {
 		all = append(all, lines...)
 	}
 	slices.Sort(all)
-	apitest.Check(t, "api/go.txt", all)
+	testkit.CheckList(t, "api/go.txt", all)
 }
 
 // exports has a line for each exported function, method, type, field, constant and variable.

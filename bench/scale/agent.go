@@ -8,6 +8,7 @@ import (
 	"strconv"
 	"time"
 
+	"github.com/muster/muster/internal/agent/proxy"
 	"github.com/muster/muster/internal/job"
 	"github.com/muster/muster/internal/wire"
 	"github.com/muster/muster/internal/wire/client"
@@ -41,13 +42,15 @@ func realRank(ctx context.Context) error {
 	return errors.Join(err, check(other, got), store.Barrier(ctx))
 }
 
-// agent sends what a real one does for ranks that do what realRank does.
+// agent has a real one's proxy, and plays ranks that do what realRank does.
 type agent struct {
 	index, nodes int
 	beforeHangUp func()
 
 	conn     *wire.Conn
-	attempt  job.Attempt
+	proxy    *proxy.Proxy
+	replies  []wire.Frame // that the proxy has for the ranks
+	view     job.LocalView
 	launched time.Time
 	ended    int // ranks
 }
@@ -65,26 +68,30 @@ func (a *agent) run(ctx context.Context, address string, secret []byte) (err err
 		return err
 	}
 	defer a.conn.Close()
+	a.proxy = proxy.New(a.conn.Send, func(f wire.Frame) { a.replies = append(a.replies, f) })
 	for {
+		for ; len(a.replies) > 0; a.replies = a.replies[1:] {
+			if err := a.advance(a.replies[0]); err != nil {
+				return err
+			}
+		}
 		f, err := a.conn.Receive()
 		if err != nil {
 			return err
 		}
+		if a.proxy.FromLeader(f) {
+			continue
+		}
 		switch m := f.Message.(type) {
-		case proto.Launch:
-			a.attempt, a.launched = m.Attempt, time.Now()
-			for local := range m.Attempt.Count {
-				request := proto.Hello{Version: wire.Version, Rank: m.Attempt.First + local}
-				a.conn.Send(wire.Frame{Message: request, Call: hello, Client: uint32(local + 1)})
+		case job.LocalView:
+			a.view, a.launched = m, time.Now()
+			a.proxy.SetView(m, false)
+			for local := range m.Count {
+				request := proto.Hello{Version: wire.Version, Rank: m.First + local}
+				a.proxy.FromClient(wire.Frame{Message: request, Call: hello, Client: uint32(local + 1)})
 			}
-		case proto.Place, proto.OK:
-			if err := a.advance(f); err != nil {
-				return err
-			}
-		case proto.Error:
-			return m
 		case job.Clear:
-			a.conn.Send(wire.Frame{Message: job.Cleared{Node: a.index}})
+			a.conn.Send(wire.Frame{Message: job.Cleared{Role: m.Role, Node: a.index}})
 		case job.End:
 			if m.Verdict.ExitCode != 0 || a.ended != perNode {
 				return fmt.Errorf("the job ended early: %q", m.Verdict.Lines)
@@ -102,7 +109,7 @@ func (a *agent) join(ctx context.Context, address string, secret []byte) (err er
 	addr := netip.AddrFrom4([4]byte{127, 1, byte(a.index >> 8), byte(a.index)})
 	join := proto.Join{
 		Version: wire.Version, Mode: job.Run, Nodes: a.nodes, PerNode: strconv.Itoa(perNode), Addrs: []netip.Addr{addr},
-		Node: job.Node{Index: a.index, Host: "n" + strconv.Itoa(a.index), Machine: addr.String(), PerNode: perNode},
+		Node: job.Node{Index: a.index, Host: "n" + strconv.Itoa(a.index), HostID: addr.String(), PerNode: perNode},
 	}
 	for pause := 10 * time.Millisecond; ctx.Err() == nil; pause = min(2*pause, time.Second) {
 		if a.conn, err = wire.Dial(ctx, []string{address}, secret, wire.AsAgent); err == nil {
@@ -124,8 +131,11 @@ func (a *agent) join(ctx context.Context, address string, secret []byte) (err er
 
 // advance takes the reply to a rank's request, and sends its next.
 func (a *agent) advance(reply wire.Frame) error {
-	rank := a.attempt.First + int(reply.Client) - 1
-	other := peer(rank, a.attempt.Size)
+	if failure, failed := reply.Message.(proto.Error); failed {
+		return failure
+	}
+	rank := a.view.First + int(reply.Client) - 1
+	other := peer(rank, a.view.Size)
 	next := wire.Frame{Call: reply.Call + 1, Client: reply.Client}
 	switch reply.Call {
 	case hello:
@@ -139,10 +149,11 @@ func (a *agent) advance(reply wire.Frame) error {
 		}
 		next.Message = proto.Barrier{}
 	case barrier:
-		a.conn.Send(wire.Frame{Message: proto.Detach{}, Client: reply.Client})
-		next = wire.Frame{Message: job.Exited{Exit: job.Exit{Rank: rank, PID: rank, Ran: time.Since(a.launched)}}}
+		a.proxy.FromClient(wire.Frame{Message: proto.Detach{}, Client: reply.Client})
+		a.conn.Send(wire.Frame{Message: job.Exited{Exit: job.Exit{Process: a.view.Process(rank), PID: rank, Ran: time.Since(a.launched)}}})
 		a.ended++
+		return nil
 	}
-	a.conn.Send(next)
+	a.proxy.FromClient(next)
 	return nil
 }

@@ -10,15 +10,15 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
-	"github.com/muster/muster/internal/apitest"
 	"github.com/muster/muster/internal/job"
 	"github.com/muster/muster/internal/observe/status"
+	"github.com/muster/muster/internal/testkit"
 )
 
 func TestTheCommandsAreAsListed(t *testing.T) {
 	root := rootCommand()
 	root.InitDefaultCompletionCmd()
-	apitest.Check(t, "../../api/commands.txt", commandLines(root))
+	testkit.CheckList(t, "../../api/commands.txt", commandLines(root))
 }
 
 // commandLines leaves out hidden commands, which are muster's own. Hidden flags stay: they are other launchers'.
@@ -50,7 +50,7 @@ func TestTheJSONFieldsAreAsListed(t *testing.T) {
 	lines := fieldLines("report ", reflect.TypeFor[job.Report]())
 	lines = append(lines, fieldLines("status ", reflect.TypeFor[status.Status]())...)
 	lines = append(lines, fieldLines("ps ", reflect.TypeFor[[]listedJob]())...)
-	apitest.Check(t, "../../api/json.txt", lines)
+	testkit.CheckList(t, "../../api/json.txt", lines)
 }
 
 // fieldLines gives each value's path, as jq writes it, and its type.
@@ -90,5 +90,5 @@ func TestTheMetricsAreAsListed(t *testing.T) {
 	for _, family := range regexp.MustCompile(`# TYPE \S+ (\S+)\n(\S+)`).FindAllStringSubmatch(page.String(), -1) {
 		lines = append(lines, fmt.Sprint(labelValue.ReplaceAllString(family[2], ""), " ", family[1]))
 	}
-	apitest.Check(t, "../../api/metrics.txt", lines)
+	testkit.CheckList(t, "../../api/metrics.txt", lines)
 }

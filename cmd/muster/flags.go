@@ -76,7 +76,8 @@ func duration(to *time.Duration, least time.Duration) *value {
 
 func oneOf(to *string, choices ...string) *value {
 	return &value{kind: strings.Join(choices, "|"), text: *to, parse: func(text string) error {
-		if *to = text; !slices.Contains(choices, text) {
+		*to = text
+		if !slices.Contains(choices, text) {
 			return errors.New("give one of " + strings.Join(choices, ", "))
 		}
 		return nil
@@ -85,7 +86,8 @@ func oneOf(to *string, choices ...string) *value {
 
 func text(to *string, kind string) *value {
 	return &value{kind: kind, parse: func(text string) error {
-		if *to = text; text == "" {
+		*to = text
+		if text == "" {
 			return errors.New("it is empty")
 		}
 		return nil
@@ -95,7 +97,7 @@ func text(to *string, kind string) *value {
 // placementFlags say how many ranks there are, and where.
 func (f *jobFlags) placementFlags(command *cobra.Command) {
 	flags := command.Flags()
-	flags.VarP(number(&f.Ranks, 1, job.MaxRanks), "ranks", "n", "ranks in the whole job (default one for each agent)")
+	flags.VarP(number(&f.Gang().Ranks, 1, job.MaxRanks), "ranks", "n", "ranks in the whole job (default one for each agent)")
 	flags.Var(text(&f.PerNode, "K|gpu|cpu"), "per-node", "ranks on each machine, in place of -n")
 	flags.Var(&value{kind: "LIST", parse: f.parseHosts}, "hosts", "start the agents over ssh, as in a,n[01-04]:8")
 	flags.Var(&value{kind: "FILE", parse: f.readHostfile}, "hostfile", "the same, from a file of Open MPI's or MPICH's kind")
@@ -116,13 +118,13 @@ func (f *jobFlags) rankFlags(command *cobra.Command) {
 	flags.SetInterspersed(false)
 	flags.SortFlags = false
 	flags.Var(&value{kind: "NAME", parse: f.parseName}, "name", "a name for status, stop and Pool(job=)")
-	flags.Var(&value{kind: "LIST", parse: f.parseFrameworks}, "framework", "also prepare for "+strings.Join(framework.Optional, ", "))
+	flags.Var(&value{kind: "LIST", parse: f.parseFrameworks}, "framework", "also prepare for "+strings.Join(framework.Optional(), ", "))
 	flags.Var(&value{kind: "agent|rank0", text: "agent", parse: f.parseTorchStore}, "torch-store", "who hosts torch's store")
 	flags.Var(duration(&f.Grace, 0), "grace", "time until SIGKILL, after a signal to muster")
 	flags.Var(duration(&f.FailGrace, 0), "fail-grace", "time until SIGKILL, after a rank has failed")
 	flags.Var(duration(&f.HangTimeout, time.Second), "hang-timeout", "end a job that makes no progress for this long (default never)")
-	if f.Mode == job.Run {
-		flags.Var(number(&f.MaxRestarts, 0, 1<<30), "max-restarts", "new attempts after a failure")
+	if f.Gang().Kind == job.Program {
+		flags.Var(number(&f.Gang().MaxRestarts, 0, 1<<30), "max-restarts", "new attempts after a failure")
 	}
 	flags.Var(oneOf(&f.Label, "auto", "always", "never"), "label", "begin lines with their rank; auto labels stdout only on a terminal")
 	flags.Var(&value{kind: "RANKS", parse: f.parseShow}, "show", "whose output is shown, as in 0,2-3 (default all)")
@@ -182,7 +184,8 @@ func (f *jobFlags) parseAllow(list string) error {
 }
 
 func (f *jobFlags) parseName(name string) error {
-	if f.Name = name; name == "" || len(name) > 128 || printable.Line(name) != name || name[0] == '-' {
+	f.Name = name
+	if name == "" || len(name) > 128 || printable.Line(name) != name || name[0] == '-' {
 		return errors.New("give up to 128 printable characters, the first of which is no dash")
 	}
 	return nil
@@ -190,8 +193,8 @@ func (f *jobFlags) parseName(name string) error {
 
 func (f *jobFlags) parseFrameworks(list string) error {
 	for name := range strings.SplitSeq(list, ",") {
-		if !slices.Contains(framework.Optional, name) {
-			return fmt.Errorf("give any of %s; PyTorch and MPICH need no flag", strings.Join(framework.Optional, ", "))
+		if !slices.Contains(framework.Optional(), name) {
+			return fmt.Errorf("give any of %s; PyTorch and MPICH need no flag", strings.Join(framework.Optional(), ", "))
 		}
 		f.Frameworks = append(f.Frameworks, name)
 	}
@@ -199,13 +202,14 @@ func (f *jobFlags) parseFrameworks(list string) error {
 }
 
 func (f *jobFlags) parseTorchStore(who string) error {
-	f.TorchStoreRank = who == "rank0"
+	f.Settings[framework.TorchStore] = who
 	return oneOf(&who, "agent", "rank0").Set(who)
 }
 
 func (f *jobFlags) parseHTTP(addr string) error {
+	f.HTTP = addr
 	_, port, err := net.SplitHostPort(addr)
-	if f.HTTP = addr; err != nil || number(&f.httpPort, 1, 65535).Set(port) != nil {
+	if err != nil || number(&f.httpPort, 1, 65535).Set(port) != nil {
 		return errors.New("give an address such as 127.0.0.1:9090, or :9090 for every interface")
 	}
 	return nil
@@ -217,7 +221,12 @@ func (f *jobFlags) parseShow(list string) (err error) {
 }
 
 func (f *jobFlags) parseStdin(who string) error {
-	if f.Stdin = job.Nobody; who != "none" && number(&f.Stdin, 0, job.MaxRanks-1).Set(who) != nil {
+	f.Stdin = job.Process{}
+	if who == "none" {
+		return nil
+	}
+	f.Stdin.Role = f.Gang().Name
+	if number(&f.Stdin.Rank, 0, job.MaxRanks-1).Set(who) != nil {
 		return errors.New("give a rank, or none")
 	}
 	return nil
@@ -242,8 +251,8 @@ func (f *jobFlags) check(command *cobra.Command) error {
 		return errors.New("--node-rank needs --nodes")
 	case given("node-rank") && f.NodeRank >= f.Nodes:
 		return fmt.Errorf("--node-rank %d: with --nodes %d, the last is %d", f.NodeRank, f.Nodes, f.Nodes-1)
-	case f.Ranks > 0:
-		if err := f.CheckRanks(f.Ranks); err != nil {
+	case f.Gang().Ranks > 0:
+		if err := f.CheckRanks(f.Gang().Ranks); err != nil {
 			return err
 		}
 	}

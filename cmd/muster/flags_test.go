@@ -24,14 +24,14 @@ func FuzzFlags(f *testing.F) {
 		try := func(flags *pflag.FlagSet, spec *job.Spec) {
 			flags.SetOutput(io.Discard)
 			flags.VisitAll(func(flag *pflag.Flag) {
-				before := *spec
-				defer func() { *spec = before }()
+				before, gang := *spec, *spec.Gang()
+				defer func() { *spec, *spec.Gang() = before, gang }()
 				if strings.HasSuffix(flag.Name, "file") || flag.Value.Set(text) != nil {
 					return
 				}
 				if min(spec.StartTimeout, spec.NodeTimeout/10) <= 0 || min(spec.Grace, spec.FailGrace, spec.HangTimeout, spec.LastCall) < 0 ||
-					spec.Ports.First > spec.Ports.Last || spec.Ports.Last > 65535 || spec.Ranks > job.MaxRanks || spec.Nodes > job.MaxNodes ||
-					min(spec.Ranks, spec.Nodes, spec.MaxRestarts, spec.Ports.First) < 0 {
+					spec.Ports.First > spec.Ports.Last || spec.Ports.Last > 65535 || spec.Gang().Ranks > job.MaxRanks || spec.Nodes > job.MaxNodes ||
+					min(spec.Gang().Ranks, spec.Nodes, spec.Gang().MaxRestarts, spec.Ports.First) < 0 {
 					t.Errorf("--%s %q gave %+v", flag.Name, text, *spec)
 				}
 			})

@@ -92,7 +92,8 @@ func completeJob(command *cobra.Command, args []string, _ string) (names []strin
 		return nil, cobra.ShellCompDirectiveDefault
 	}
 	for _, j := range client.Jobs(command.Context()) {
-		if names = append(names, j.Job); j.Name != "" {
+		names = append(names, j.Job)
+		if j.Name != "" {
 			names = append(names, j.Name)
 		}
 	}
@@ -107,7 +108,8 @@ func stopCommand() *cobra.Command {
 			"the tasks that are queued; any other job ends as on SIGTERM.",
 	}, func(_ context.Context, session *client.Session) error {
 		session.Send(wire.Frame{Message: proto.Stop{}})
-		if <-session.Done(); errors.Is(session.Err(), wire.ErrSilent) { // so nobody knows what is left of it
+		<-session.Done()
+		if errors.Is(session.Err(), wire.ErrSilent) { // so nobody knows what is left of it
 			return session.Err()
 		}
 		return nil
@@ -131,7 +133,7 @@ func execCommand() *cobra.Command {
 		if len(args) > 0 && args[0] == "--" {
 			args = args[1:]
 		}
-		if f.Program, err = program(args); err != nil {
+		if f.Gang().Command, err = program(args); err != nil {
 			return err
 		}
 		if err := f.check(command); err != nil {

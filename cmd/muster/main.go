@@ -26,8 +26,6 @@ func rootCommand() *cobra.Command {
 		Short:         "Start a gang of ranks, run work on them, and end them cleanly",
 		SilenceErrors: true,
 		SilenceUsage:  true,
-
-		PersistentPreRunE: checkLimits,
 	}
 	root.AddGroup(
 		&cobra.Group{ID: "start", Title: "Start a job:"},

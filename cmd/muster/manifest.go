@@ -56,7 +56,7 @@ func describe(options *manifest.Options, args []string) error {
 		return errors.New("name a program to run")
 	}
 	perPod := max(options.GPUs, 1)
-	options.Nodes = cmp.Or(f.Nodes, (f.Ranks+perPod-1)/perPod, 1)
+	options.Nodes = cmp.Or(f.Nodes, (f.Gang().Ranks+perPod-1)/perPod, 1)
 	options.Name, options.Args, options.Grace = f.Name, args, f.Grace
 	if host, _, _ := net.SplitHostPort(f.HTTP); host != "" && !net.ParseIP(host).IsUnspecified() {
 		return fmt.Errorf("--http %s: the Pods' probes come from outside, so give only a port, as in :9090", f.HTTP)

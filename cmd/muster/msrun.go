@@ -78,7 +78,8 @@ func msrunCommand() *cobra.Command {
 // pythonBool is a flag that needs a value, as in `--join True`.
 func pythonBool(to *bool) *value {
 	return &value{kind: "True|False", parse: func(text string) error {
-		if *to = strings.EqualFold(text, "true"); !*to && !strings.EqualFold(text, "false") {
+		*to = strings.EqualFold(text, "true")
+		if !*to && !strings.EqualFold(text, "false") {
 			return errors.New("give True or False")
 		}
 		return nil
@@ -107,16 +108,17 @@ func (m *msrunFlags) translate(args []string) (f *jobFlags, err error) {
 	} else if m.bindNUMA {
 		f.Bind = "numa"
 	}
-	if f.StartTimeout = time.Duration(m.timeout) * time.Second; m.timeout <= 0 {
+	f.StartTimeout = time.Duration(m.timeout) * time.Second
+	if m.timeout <= 0 {
 		f.StartTimeout = math.MaxInt32 * time.Second
 	}
 
-	if f.Program, err = program(args); err != nil {
+	if f.Gang().Command, err = program(args); err != nil {
 		return nil, err
 	}
-	f.Program.Env = []string{"MS_TOPO_TIMEOUT=" + strconv.Itoa(m.timeout)}
+	f.Gang().Command.Env = []string{"MS_TOPO_TIMEOUT=" + strconv.Itoa(m.timeout)}
 	if m.rankTable != "" {
-		f.Program.Env = append(f.Program.Env, "RANK_TABLE_FILE="+m.rankTable)
+		f.Gang().Command.Env = append(f.Gang().Command.Env, "RANK_TABLE_FILE="+m.rankTable)
 	}
 	return f, nil
 }
@@ -126,7 +128,7 @@ func (m *msrunFlags) place(f *jobFlags) error {
 	if m.workers%m.localWorkers != 0 {
 		return fmt.Errorf("--worker_num %d is no multiple of --local_worker_num %d", m.workers, m.localWorkers)
 	}
-	f.Ranks, f.Nodes, f.NodeRank = m.workers, m.workers/m.localWorkers, m.nodeRank
+	f.Gang().Ranks, f.Nodes, f.NodeRank = m.workers, m.workers/m.localWorkers, m.nodeRank
 	if f.Nodes == 1 {
 		f.NodeRank = 0
 		return nil

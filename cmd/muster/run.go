@@ -46,9 +46,9 @@ func jobCommand(mode job.Mode, command *cobra.Command) *cobra.Command {
 		}
 		switch {
 		case mode == job.Drive:
-			f.Driver, err = program(args)
+			f.Role(job.DriverName).Command, err = program(args)
 		case mode == job.Run || len(args) > 0:
-			f.Program, err = program(args)
+			f.Gang().Command, err = program(args)
 		}
 		if err != nil {
 			return err
@@ -89,7 +89,7 @@ func program(args []string) (job.Command, error) {
 
 // agentCommand is what muster runs on other hosts.
 func agentCommand() *cobra.Command {
-	command := &cobra.Command{Use: agent.GuestCommand, Hidden: true, Args: cobra.NoArgs}
+	command := &cobra.Command{Use: agent.Subcommand, Hidden: true, Args: cobra.NoArgs}
 	greet := command.Flags().Bool("greet", false, "mark where the frames begin")
 	command.RunE = func(*cobra.Command, []string) error { return exit(ssh.Agent(*greet)) }
 	return command

@@ -12,6 +12,7 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
+	"github.com/muster/muster/internal/framework"
 	"github.com/muster/muster/internal/job"
 	"github.com/muster/muster/internal/launch"
 )
@@ -22,6 +23,8 @@ type torchrunFlags struct {
 	leastNodes, mostNodes int
 
 	backend, endpoint string
+	runID, role       string
+	storePort         int
 	masterAddr        string
 	masterPort        int
 	nodeRank          int
@@ -53,6 +56,10 @@ func torchrunCommand() *cobra.Command {
 		if err := f.keepRedirected(); err != nil {
 			return failed(err)
 		}
+		f.Settings = map[string]string{
+			framework.TorchRunID: f.runID, framework.TorchRole: f.role,
+			framework.TorchPort: strconv.Itoa(f.storePort), framework.TorchLocalMacro: "${local_rank}",
+		}
 		return f.launch()
 	}
 	return command
@@ -60,7 +67,7 @@ func torchrunCommand() *cobra.Command {
 
 func newTorchrunFlags(flags *pflag.FlagSet) *torchrunFlags {
 	f := &torchrunFlags{jobFlags: jobFlags{Spec: job.NewSpec(job.Run)}, leastNodes: 1, mostNodes: 1, backend: "static"}
-	f.Torchrun, f.PerNode, f.Label, f.LastCall = &job.Torchrun{}, "1", "never", defaultLastCall
+	f.Routing, f.HostPerAgent, f.PerNode, f.LastCall = &job.Routing{}, true, "1", defaultLastCall
 	flags.SetInterspersed(false)
 	flags.SortFlags = false
 
@@ -68,21 +75,21 @@ func newTorchrunFlags(flags *pflag.FlagSet) *torchrunFlags {
 	flags.Var(&value{kind: "K|gpu|cpu|auto", text: "1", parse: f.parsePerNode}, "nproc-per-node", "ranks on each node")
 	flags.Var(oneOf(&f.backend, "static", "c10d"), "rdzv-backend", "whether nodes are given their ranks, or get them by name")
 	flags.StringVar(&f.endpoint, "rdzv-endpoint", "", "the `HOST[:PORT]` where the nodes meet")
-	flags.StringVar(&f.Torchrun.RunID, "rdzv-id", "none", "the `ID` that the nodes of one job share")
+	flags.StringVar(&f.runID, "rdzv-id", "none", "the `ID` that the nodes of one job share")
 	flags.Var(&value{kind: "KEY=VALUE,...", parse: f.parseConf}, "rdzv-conf", "timeouts, and is_host")
 	flags.BoolVar(&f.standalone, "standalone", false, "run on this node alone, on a free port")
 	flags.Var(number(&f.nodeRank, 0, job.MaxNodes-1), "node-rank", "which node this is, if static")
 	flags.StringVar(&f.masterAddr, "master-addr", "127.0.0.1", "the `HOST` of node 0, if static")
 	flags.Var(number(&f.masterPort, 0, 65535), "master-port", "its port (default 29500; a free one on a single node)")
-	flags.Var(number(&f.MaxRestarts, 0, 1<<30), "max-restarts", "new attempts after a failure")
+	flags.Var(number(&f.Gang().MaxRestarts, 0, 1<<30), "max-restarts", "new attempts after a failure")
 	flags.Var(&value{kind: "D", parse: f.parseShutdownTimeout}, "shutdown-timeout", "time until SIGKILL, once the ranks are told to end")
-	flags.StringVar(&f.Torchrun.Role, "role", "default", "the ranks' ROLE_`NAME`")
+	flags.StringVar(&f.role, "role", "default", "the ranks' ROLE_`NAME`")
 	flags.BoolVarP(&f.module, "module", "m", false, "SCRIPT is a Python module")
 	flags.BoolVar(&f.noPython, "no-python", false, "SCRIPT is a program of its own")
 	flags.BoolVar(&f.runPath, "run-path", false, "SCRIPT is a Python file, whatever the two flags above say")
 	flags.StringVar(&f.LogDir, "log-dir", "", "keep all output in `DIR`/JOB/attempt-N/rank-R.log")
-	flags.VarP(streams(&f.Torchrun.Redirects), "redirects", "r", "only log stdout (1), stderr (2) or both (3); by local rank as in 0:1,1:3")
-	flags.VarP(streams(&f.Torchrun.Tee), "tee", "t", "log these streams, and show them with a label")
+	flags.VarP(streams(&f.Routing.Hidden), "redirects", "r", "only log stdout (1), stderr (2) or both (3); by local rank as in 0:1,1:3")
+	flags.VarP(streams(&f.Routing.Labelled), "tee", "t", "log these streams, and show them with a label")
 	flags.Var(&value{kind: "RANKS", parse: f.parseFilter}, "local-ranks-filter", "the local ranks whose output is shown")
 
 	hidden := func(name string, v *value) *pflag.Flag {
@@ -174,7 +181,7 @@ func (f *torchrunFlags) parseShutdownTimeout(text string) error {
 
 func (f *torchrunFlags) parseFilter(list string) (err error) {
 	if list != "" {
-		f.Torchrun.Filter, err = job.ParseRankSet(list)
+		f.Routing.Only, err = job.ParseRankSet(list)
 	}
 	return err
 }
@@ -219,9 +226,9 @@ func (f *torchrunFlags) program(args []string) error {
 	if !f.noPython {
 		args = append([]string{cmp.Or(os.Getenv("PYTHON_EXEC"), python()), "-u"}, args...)
 	}
-	f.Program.Args = args
+	f.Gang().Command.Args = args
 	if _, set := os.LookupEnv("OMP_NUM_THREADS"); !set && !f.oneRankPerNode() {
-		f.Program.Env = []string{"OMP_NUM_THREADS=1"}
+		f.Gang().Command.Env = []string{"OMP_NUM_THREADS=1"}
 	}
 	return nil
 }
@@ -233,7 +240,7 @@ func (f *torchrunFlags) oneRankPerNode() bool {
 
 // keepRedirected finds a place for the logs that the flags ask for, if they name none.
 func (f *torchrunFlags) keepRedirected() (err error) {
-	if f.LogDir != "" || !f.Torchrun.Redirects.Any() && !f.Torchrun.Tee.Any() {
+	if f.LogDir != "" || !f.Routing.Hidden.Any() && !f.Routing.Labelled.Any() {
 		return nil
 	}
 	if f.LogDir, err = os.MkdirTemp("", "torchelastic_"); err == nil {

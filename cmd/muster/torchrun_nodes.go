@@ -71,7 +71,8 @@ func (f *torchrunFlags) parseConf(list string) error {
 func (f *torchrunFlags) parseIsHost(text string) error {
 	spellings := []string{"0", "1", "false", "true", "f", "t", "no", "yes", "n", "y"}
 	i := slices.Index(spellings, strings.ToLower(text))
-	if f.isHost = new(i%2 == 1); i < 0 {
+	f.isHost = new(i%2 == 1)
+	if i < 0 {
 		return errors.New("give true or false")
 	}
 	return nil
@@ -87,17 +88,17 @@ func (f *torchrunFlags) rendezvous() (err error) {
 	case static && f.nodeRank >= f.Nodes:
 		return fmt.Errorf("--node-rank %d: with --nnodes %d, the last is %d", f.nodeRank, f.Nodes, f.Nodes-1)
 	case f.standalone || static && f.Nodes == 1 && f.endpoint == "" && f.masterPort == 0:
-		f.Nodes, f.Torchrun.RunID = 1, ""
+		f.Nodes, f.runID = 1, ""
 	case static:
 		f.NodeRank, f.Leader = f.nodeRank, withPort(f.masterAddr, cmp.Or(f.masterPort, staticPort))
 		if f.endpoint != "" {
 			f.Leader = withPort(f.endpoint, staticPort)
 		}
 		if f.Nodes == 1 { // no leader needs the port, so torch's store gets it
-			f.MasterPort, err = portOf(f.Leader)
+			f.storePort, err = portOf(f.Leader)
 		}
 	case f.Nodes > 1:
-		f.Leader, f.ByName = withPort(cmp.Or(f.endpoint, "localhost"), c10dPort), true
+		f.Leader, f.ByName, f.Launch = withPort(cmp.Or(f.endpoint, "localhost"), c10dPort), true, f.runID
 		if f.leastNodes < f.mostNodes {
 			f.MinNodes = f.leastNodes
 		}

@@ -42,8 +42,9 @@ func launchTensorRT(task []string) (err error) {
 		return errors.New("TLLM_FAULT_TOLERANCE_* asks for TensorRT-LLM's own supervisor: use its trtllm-llmapi-launch")
 	}
 	f := &jobFlags{Spec: job.NewSpec(job.Run)}
-	f.Frameworks, f.Stdin, f.Label = []string{framework.TensorRT}, job.Nobody, "never"
-	if f.EpilogueTimeout, err = trtllmSeconds("TLLM_LLMAPI_LAUNCH_STOP_TIMEOUT", 120); err != nil {
+	f.Frameworks, f.Stdin, f.Label = []string{framework.TensorRT}, job.Process{}, "never"
+	stopTimeout, err := trtllmSeconds("TLLM_LLMAPI_LAUNCH_STOP_TIMEOUT", 120)
+	if err != nil {
 		return err
 	}
 	if f.Grace, err = trtllmSeconds("TLLM_LLMAPI_LAUNCH_TERM_GRACE_SECONDS", 5); err != nil {
@@ -63,7 +64,8 @@ func launchTensorRT(task []string) (err error) {
 	if place.Count == 0 {
 		return fmt.Errorf("%s does not say how many ranks it started", place.Engine)
 	}
-	if f.Ranks = place.Count; place.Count == 1 && !place.MPI {
+	f.Gang().Ranks = place.Count
+	if place.Count == 1 && !place.MPI {
 		f.Nodes, f.NodeRank = 1, 0
 	}
 
@@ -75,14 +77,17 @@ func launchTensorRT(task []string) (err error) {
 	env := append(workspace, "TLLM_SPAWN_PROXY_PROCESS=1", "tllm_mpi_size="+strconv.Itoa(place.Count))
 
 	os.Unsetenv(trtllmKey)
-	f.Program = job.Command{Args: []string{"python3", "-m", trtllmWorker}, Env: env}
+	f.Gang().Command = job.Command{Args: []string{"python3", "-m", trtllmWorker}, Env: env}
 	if place.Index == 0 {
 		key := make([]byte, 32)
 		rand.Read(key)
 		env = append(env, trtllmKey+"="+hex.EncodeToString(key))
-		f.Program = job.Command{Args: []string{"python3", "-m", trtllmLeader}, Env: env}
-		f.Driver = job.Command{Args: task, Env: env}
-		f.Epilogue = job.Command{Args: []string{"python3", "-m", trtllmLeader, "--action", "stop"}, Env: env}
+		f.Gang().Command = job.Command{Args: []string{"python3", "-m", trtllmLeader}, Env: env}
+		stop := job.Command{Args: []string{"python3", "-m", trtllmLeader, "--action", "stop"}, Env: env}
+		f.Roles = append(f.Roles,
+			job.Role{Name: job.DriverName, Kind: job.Driver, Command: job.Command{Args: task, Env: env}},
+			job.Role{Name: "stopper", Kind: job.Driver, Command: stop, After: job.DriverName, ShutdownTimeout: stopTimeout},
+		)
 	}
 	return f.launch()
 }

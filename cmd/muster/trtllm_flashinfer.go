@@ -73,7 +73,8 @@ func lockWorkspace(root string, rank, size int) (folder string, release func(), 
 		if err = syscall.Flock(int(lock.Fd()), syscall.LOCK_EX|syscall.LOCK_NB); err == nil {
 			return folder, func() { lock.Close() }, nil
 		}
-		if lock.Close(); !errors.Is(err, syscall.EWOULDBLOCK) {
+		lock.Close()
+		if !errors.Is(err, syscall.EWOULDBLOCK) {
 			return "", nil, fmt.Errorf("locking %s: %w", lock.Name(), err)
 		}
 	}

@@ -1,18 +1,21 @@
-// Package agent supervises some of a job's ranks. It carries out the leader's actions on this machine, reports what
-// happens there, and passes on the requests of the clients at its socket. It decides nothing, unless the leader is lost.
+// Package agent supervises some of a job's processes. It carries out the leader's actions on this host, reports what
+// happens there, and serves the clients at its socket. It decides nothing, unless the leader is lost.
 //
-// All state belongs to one loop, which never blocks: whatever writes output runs on another goroutine.
+// All state belongs to one loop, which never blocks: whatever touches a file or writes output runs on another goroutine.
 package agent
 
 import (
 	"context"
 	"fmt"
+	"log/slog"
 	"net"
 	"os"
 	"sync"
 	"syscall"
 	"time"
 
+	"github.com/muster/muster/internal/agent/proxy"
+	"github.com/muster/muster/internal/diagnose"
 	"github.com/muster/muster/internal/host/output"
 	"github.com/muster/muster/internal/host/proc"
 	"github.com/muster/muster/internal/host/state"
@@ -30,19 +33,21 @@ type Config struct {
 	Host    string
 	Leader  wire.Link
 	Welcome proto.Welcome
+	Speaks  bool // see proto.Join
+	Log     *slog.Logger
 
 	Env       []string // for every child: no secret, and no variable of a launch
 	EngineEnv []string // the same, for ranks that keep the engine's MPI world
 	EnginePMI *os.File // that world's descriptor, if it has one
 
-	Keeper  *proc.Keeper // started ahead for the first ranks; nil if the agent has no children
+	Keeper  *proc.Keeper // started ahead for the first processes; nil if the agent has no children
 	Console *output.Console
 	Stdin   func() (*os.File, error) // for the one child that reads it
 	Signals <-chan job.Signalled
 	Trouble <-chan job.Event // failures of the console
 	Files   []string         // to remove if the agent is killed
 
-	// Owner is a client whose leaving ends the agent's part: a pool's own driver, or the rank of a Join.
+	// Owner is a client whose leaving ends the agent's part: a pool's own driver, or an external rank.
 	Owner wire.Link
 }
 
@@ -52,37 +57,39 @@ type Agent struct {
 	loop     *loop.Loop
 	listener net.Listener
 	socket   string
+	proxy    *proxy.Proxy
+	clients  clients
 	self     func() *client.Session // for the agent's own requests
 
-	clients    map[uint32]*peer
-	lastClient uint32
-
-	ranks    *gang            // of the present attempt
-	families map[*family]bool // those whose keeper lives
-	driver   *family
+	groups   map[string]*group // by role, until they are cleared
+	trees    map[*tree]bool    // that are not cleared
 	retained *proc.Keeper
 	keepers  sync.WaitGroup
+	fileWork sync.WaitGroup
 	notices  chan func()
 	consoles uint64 // made for drivers so far
 
 	waitsTold  []string
 	waitToldAt time.Time
 
+	attempt   int           // the gang's latest, or -1
+	attempts  []job.Verdict // of those that have ended
 	verdict   *job.Verdict
 	orphaned  bool          // the leader is lost
 	suspended bool          // by Ctrl-Z
-	impatient chan struct{} // closed when the user will not wait for output any longer
+	hurried   chan struct{} // closed when the user will not wait for files and output any longer
 	hurry     func()
 	toldToEnd bool // belongs to followSignals
 }
 
 func newAgent(config Config) *Agent {
 	a := &Agent{
-		Config: config, loop: loop.New(), clients: map[uint32]*peer{}, families: map[*family]bool{},
-		notices: make(chan func(), 1024), impatient: make(chan struct{}),
+		Config: config, loop: loop.New(), groups: map[string]*group{}, trees: map[*tree]bool{}, attempt: -1,
+		notices: make(chan func(), 1024), hurried: make(chan struct{}),
 	}
-	a.hurry = sync.OnceFunc(func() { close(a.impatient) })
-	a.self = sync.OnceValue(func() *client.Session { return a.session(job.Nobody, 0) })
+	a.proxy = proxy.New(a.Leader.Send, a.toClient)
+	a.hurry = sync.OnceFunc(func() { close(a.hurried) })
+	a.self = sync.OnceValue(func() *client.Session { return a.session(job.Process{Rank: job.Nobody}) })
 	return a
 }
 
@@ -118,7 +125,10 @@ func (a *Agent) Run() job.Verdict {
 	go a.followLeader()
 	go a.followSignals()
 	if a.Owner != nil {
-		go a.serveClient(a.Owner, 0, a.ownerLeft)
+		go func() {
+			a.serveClient(a.Owner, 0)
+			a.ownerLeft()
+		}()
 	}
 	said := make(chan struct{})
 	go func() {
@@ -130,18 +140,21 @@ func (a *Agent) Run() job.Verdict {
 	}()
 	a.loop.Run()
 	close(a.notices)
-	a.Patiently(func() { <-said })
+	a.UnlessHurried(func() {
+		<-said
+		a.fileWork.Wait()
+	})
 	return *a.verdict
 }
 
-// Patiently runs f, which writes output, and waits for it unless the user has asked for the end of the job and the
-// grace is over.
-func (a *Agent) Patiently(f func()) {
+// UnlessHurried runs f, which writes files or output, and waits for it unless the user has asked for the end of the
+// job and the grace is over.
+func (a *Agent) UnlessHurried(f func()) {
 	done := make(chan struct{})
 	go func() { defer close(done); f() }()
 	select {
 	case <-done:
-	case <-a.impatient:
+	case <-a.hurried:
 		select {
 		case <-done:
 		case <-time.After(time.Second):
@@ -149,9 +162,9 @@ func (a *Agent) Patiently(f func()) {
 	}
 }
 
-func (a *Agent) hurried() bool {
+func (a *Agent) isHurried() bool {
 	select {
-	case <-a.impatient:
+	case <-a.hurried:
 		return true
 	default:
 		return false
@@ -164,17 +177,12 @@ func (a *Agent) Close() {
 	for _, path := range a.Files {
 		os.RemoveAll(path)
 	}
-	if a.retain(nil); len(a.families) == 0 { // else one is stuck
+	a.retain(nil)
+	if len(a.trees) == 0 { // else one is stuck
 		a.keepers.Wait()
 	}
-	links := []wire.Link{a.Leader}
-	for _, p := range a.clients {
-		p.link.Send(wire.Frame{Message: a.lastWord()})
-		links = append(links, p.link)
-	}
-	for _, link := range links {
-		link.Close()
-	}
+	links := append(a.hangUp(), a.Leader)
+	a.Leader.Close()
 	ctx, cancel := context.WithTimeout(context.Background(), time.Second)
 	defer cancel()
 	for _, link := range links {
@@ -187,12 +195,21 @@ func (a *Agent) Close() {
 	}
 }
 
-// lastWord tells a client why its requests will get no reply.
-func (a *Agent) lastWord() proto.Error {
+// hangUp tells the clients why their requests will get no reply, and returns their links.
+func (a *Agent) hangUp() (links []wire.Link) {
+	why := proto.Ended(*a.verdict)
 	if a.orphaned {
-		return proto.Orphaned(*a.verdict)
+		why = proto.LeaderLost(*a.verdict)
 	}
-	return proto.Ended(*a.verdict)
+	if a.orphaned && a.Spec.Gang().Kind == job.External { // there the leader is rank 0's own process
+		why.Rank = 0
+	}
+	for _, c := range a.clients.close() {
+		c.link.Send(wire.Frame{Message: why})
+		c.link.Close()
+		links = append(links, c.link)
+	}
+	return links
 }
 
 func (a *Agent) tell(message any) { a.Leader.Send(wire.Frame{Message: message}) }
@@ -201,9 +218,10 @@ func (a *Agent) notice(format string, args ...any) {
 	a.tell(job.Notice{Lines: []string{fmt.Sprintf(format, args...)}})
 }
 
-func (a *Agent) fail(err error) {
-	a.tell(job.Fail(job.ExitInternal, err.Error()))
-}
+func (a *Agent) fail(err error) { a.tell(job.Fail(job.ExitInternal, err.Error())) }
+
+// gang returns the group that has ranks, or nil between attempts.
+func (a *Agent) gang() *group { return a.groups[a.Spec.Gang().Name] }
 
 func (a *Agent) followLeader() {
 	err := wire.Serve(a.Leader, func(f wire.Frame) { a.loop.Post(func() { a.fromLeader(f) }) })
@@ -212,29 +230,26 @@ func (a *Agent) followLeader() {
 
 func (a *Agent) fromLeader(f wire.Frame) {
 	defer f.Body.Release()
-	if f.Client != 0 {
-		a.toClient(f)
+	if a.proxy.FromLeader(f) {
 		return
 	}
 	switch m := f.Message.(type) {
-	case proto.Launch:
-		a.launch(m)
-	case job.StartDriver:
-		a.startDriver(m.Epilogue)
-	case proto.Host:
-		a.host(m.Ticket)
+	case job.LocalView:
+		a.apply(m)
+	case proto.StartAgent:
+		a.startAgent(m.Ticket)
 	case proto.Queue:
-		a.ranks.queue(f, m)
+		a.gang().queue(f, m)
 	case job.Signal:
-		if m.Driver {
-			a.driver.signal(m.Signal)
-		} else {
-			a.ranks.signal(m.Signal)
-		}
+		a.groups[m.Role].stop(m.Signal, m.Grace)
 	case job.Dismiss:
-		a.ranks.dismiss()
+		a.groups[m.Role].dismiss(m.Grace)
 	case job.Clear:
-		a.clear(m.LastWords)
+		a.clear(m)
+	case job.Hurry:
+		a.hurry()
+	case job.Record:
+		a.record(m.Verdict)
 	case job.Notice:
 		a.say(func() { a.Console.Say(m.Lines...) })
 	case proto.Progress:
@@ -242,53 +257,60 @@ func (a *Agent) fromLeader(f wire.Frame) {
 	case proto.Probe:
 		a.probe(f.Call, m)
 	case job.End:
-		a.end(m.Verdict, syscall.SIGKILL)
+		a.signalAll(syscall.SIGKILL) // only the agents of an Exec are left, unless something is stuck
+		a.end(m.Verdict)
 	}
 }
 
+// leaderLost ends all processes. Those that the leader had told to end keep the grace that it gave them.
 func (a *Agent) leaderLost(err error) {
 	if a.verdict != nil {
 		return
 	}
 	a.orphaned = true
-	v := job.LeaderLostVerdict(a.Welcome.Host, wire.Why(err))
-	a.end(v, syscall.SIGTERM)
-	a.loop.After(a.Spec.FailGrace, func() { a.signalAll(syscall.SIGKILL) })
-	for _, p := range a.clients { // else a rank that waits for the leader could not use its grace
-		p.link.Send(wire.Frame{Message: a.lastWord()})
-		p.link.Close()
+	for t := range a.trees {
+		if t.killAt.IsZero() {
+			t.stop(syscall.SIGTERM, a.Spec.FailGrace)
+		}
+		a.loop.After(time.Until(t.killAt), func() { t.signal(syscall.SIGKILL) })
 	}
+	v := diagnose.LeaderLost(a.Welcome.Host, wire.Why(err))
+	v.Attempt = a.attempt
+	a.end(v)
+	a.hangUp() // else a rank that waits for the leader could not use its grace
 }
 
-// end leaves the job. After an orderly end, the only children left are those of a guest.
-func (a *Agent) end(v job.Verdict, signal syscall.Signal) {
+// end leaves the job, once all children have ended.
+func (a *Agent) end(v job.Verdict) {
+	a.Log.Debug("agent", "node", a.Node, "verdict", v, "orphaned", a.orphaned)
+	v.Attempts = a.recordLast(v)
 	a.verdict = &v
 	if a.Keeper != nil {
-		a.newFamily(nil)
+		a.newTree(nil)
 	}
-	a.signalAll(signal)
-	for f := range a.families {
-		f.finishWhenEmpty()
+	for t := range a.trees {
+		t.finishWhenEmpty()
 	}
-	a.loop.After(a.Spec.FailGrace+time.Minute, a.loop.Stop)
+	a.loop.After(max(a.Spec.Grace, a.Spec.FailGrace)+time.Minute, a.loop.Stop)
 	a.stopIfOver()
 }
 
 func (a *Agent) signalAll(signal syscall.Signal) {
-	for f := range a.families {
-		f.signal(signal)
+	for t := range a.trees {
+		t.signal(signal)
 	}
 }
 
 func (a *Agent) stopIfOver() {
-	if a.verdict != nil && len(a.families) == 0 {
+	if a.verdict != nil && len(a.trees) == 0 {
 		a.loop.Stop()
 	}
 }
 
 func (a *Agent) ownerLeft() {
-	if a.Spec.Mode == job.Join {
-		a.tell(job.Exited{Exit: job.Exit{Rank: a.Node}})
+	if gang := a.Spec.Gang(); gang.Kind == job.External {
+		a.proxy.Flush()
+		a.tell(job.Exited{Exit: job.Exit{Process: job.Process{Role: gang.Name, Rank: a.Node}}})
 	} else {
 		a.tell(job.StopAsked{Now: true})
 	}

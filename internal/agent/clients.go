@@ -2,13 +2,15 @@ package agent
 
 import (
 	"context"
+	"maps"
 	"net"
 	"os"
+	"slices"
+	"sync"
 	"sync/atomic"
 
 	"github.com/muster/muster/internal/host/proc"
 	"github.com/muster/muster/internal/job"
-	"github.com/muster/muster/internal/observe/status"
 	"github.com/muster/muster/internal/store/acl"
 	"github.com/muster/muster/internal/wire"
 	"github.com/muster/muster/internal/wire/client"
@@ -19,14 +21,64 @@ import (
 // wait, so one always will be.
 const maxQuestions = 2 * proto.MaxWaits
 
-// peer is a client of this agent.
-type peer struct {
+// localClient is a client of this agent.
+type localClient struct {
 	number uint32
 	link   wire.Link
 	pid    int // 0 unless it came through the socket
 	hello  atomic.Pointer[proto.Hello]
 	dumps  chan []byte
 	asked  chan struct{} // holds one for each unanswered question
+}
+
+// clients are not the loop's, as their frames pass on their own goroutines.
+type clients struct {
+	mu       sync.Mutex
+	byNumber map[uint32]*localClient
+	last     uint32
+	closed   bool
+}
+
+// add returns nil once the set is closed.
+func (s *clients) add(link wire.Link, pid int) *localClient {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.closed {
+		return nil
+	}
+	if s.byNumber == nil {
+		s.byNumber = map[uint32]*localClient{}
+	}
+	s.last++
+	c := &localClient{number: s.last, link: link, pid: pid, dumps: make(chan []byte, 1), asked: make(chan struct{}, maxQuestions)}
+	s.byNumber[c.number] = c
+	return c
+}
+
+func (s *clients) get(number uint32) *localClient {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.byNumber[number]
+}
+
+func (s *clients) remove(c *localClient) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	delete(s.byNumber, c.number)
+}
+
+func (s *clients) all() []*localClient {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return slices.Collect(maps.Values(s.byNumber))
+}
+
+// close admits no more, and returns those that are there.
+func (s *clients) close() []*localClient {
+	s.mu.Lock()
+	s.closed = true
+	s.mu.Unlock()
+	return s.all()
 }
 
 func (a *Agent) accept() {
@@ -48,57 +100,36 @@ func (a *Agent) accept() {
 			continue
 		}
 		link.LimitAsClient(proto.HangUp)
-		go a.serveClient(link, pid, nil)
+		go a.serveClient(link, pid)
 	}
 }
 
-func (a *Agent) register(link wire.Link, pid int) *peer {
-	a.lastClient++
-	p := &peer{number: a.lastClient, link: link, pid: pid, dumps: make(chan []byte, 1), asked: make(chan struct{}, maxQuestions)}
-	a.clients[p.number] = p
-	return p
-}
-
-// serveClient runs a client's link. left, if set, is called when that has ended.
-func (a *Agent) serveClient(link wire.Link, pid int, left func()) {
-	var p *peer
-	if !a.loop.Call(func() {
-		if !a.orphaned {
-			p = a.register(link, pid)
-		}
-	}) || p == nil {
-		link.Close()
+// serveClient runs a client's link to its end, after any frames that are sent in its name. Only a worker's frames
+// trouble the loop.
+func (a *Agent) serveClient(link wire.Link, pid int, first ...wire.Frame) {
+	defer link.Close()
+	c := a.clients.add(link, pid)
+	if c == nil {
 		return
 	}
-	first, err := link.Receive()
-	if err != nil {
-		first = wire.Frame{Message: proto.Detach{}}
-	}
-	a.relayClient(link, p, first, left)
-}
-
-// relayClient passes a client's frames to the leader, without troubling the loop unless they are a worker's.
-func (a *Agent) relayClient(link wire.Link, p *peer, first wire.Frame, left func()) {
-	hello, greets := first.Message.(proto.Hello)
-	if greets && link == a.Owner && a.Spec.Mode == job.Join {
-		hello.Rank = a.Node
-		first.Message = hello
-	}
-	if greets {
-		p.hello.Store(&hello)
-	}
-	var worker *rank
+	var worker *member
 	forward := func(f wire.Frame) {
 		defer f.Body.Release()
 		switch m := f.Message.(type) {
+		case proto.Hello:
+			if link == a.Owner && a.Spec.Gang().Kind == job.External {
+				m.Rank = a.Node
+				f.Message = m
+			}
+			c.hello.CompareAndSwap(nil, &m)
 		case proto.Enlist:
-			if a.loop.Call(func() { worker = a.ranks.enlist(hello, p) }) && worker != nil {
-				worker.dumper.Store(newDumper(p.pid, m, f.Body))
+			if a.loop.Call(func() { worker = a.gang().enlist(c) }) && worker != nil {
+				worker.dumper.Store(newDumper(c.pid, m, f.Body))
 			}
 			f.Body = nil
 		case proto.Dump:
-			if dump, err := f.Body.Read(); err == nil && len(p.dumps) == 0 {
-				p.dumps <- dump
+			if dump, err := f.Body.Read(); err == nil && len(c.dumps) == 0 {
+				c.dumps <- dump
 			}
 			return
 		case proto.Result:
@@ -109,59 +140,57 @@ func (a *Agent) relayClient(link wire.Link, p *peer, first wire.Frame, left func
 			defer a.loop.Post(worker.taskDone)
 		case proto.StoreRequest, proto.Locate, proto.Watch, proto.Inspect: // a small question may have a large answer
 			select {
-			case p.asked <- struct{}{}:
+			case c.asked <- struct{}{}:
 			case <-a.loop.Done():
 			}
 		}
-		f.Client = p.number
-		a.Leader.Send(f)
+		f.Client = c.number
+		a.proxy.FromClient(f)
 		a.Leader.Throttle()
 	}
-	forward(first)
-	wire.Serve(link, forward)
-	link.Close()
-	a.Leader.Send(wire.Frame{Message: proto.Detach{}, Client: p.number})
-	if left != nil {
-		left()
+	for _, f := range first {
+		forward(f)
 	}
+	wire.Serve(link, forward)
+	a.proxy.FromClient(wire.Frame{Message: proto.Detach{}, Client: c.number})
+	a.clients.remove(c)
 	if worker != nil {
 		worker.dumper.Swap(nil).close()
+		a.loop.Post(worker.hungUp)
 	}
-	a.loop.Post(func() {
-		if delete(a.clients, p.number); worker != nil {
-			worker.hungUp()
-		}
-	})
 }
 
+// toClient may be called from any goroutine.
 func (a *Agent) toClient(f wire.Frame) {
-	p := a.clients[f.Client]
-	if p == nil {
+	c := a.clients.get(f.Client)
+	if c == nil {
 		return
 	}
 	switch m := f.Message.(type) {
 	case proto.Detach:
-		p.link.Close()
+		c.link.Close()
 		return
 	case proto.Place:
 		m.Socket = a.socket
 		f.Message = m
-	case proto.OK, proto.Error, proto.Sum, proto.Peers, status.Status, wire.TooLarge:
+	}
+	if proto.IsReply(f.Message) {
 		select {
-		case <-p.asked:
+		case <-c.asked:
 		default:
 		}
 	}
 	f.Client = 0
-	p.link.Send(f)
+	c.link.Send(f)
 }
 
 // session makes the agent a client of its own, in a rank's name or as job.Nobody. It does not wait for the leader.
-func (a *Agent) session(rank, attempt int) *client.Session {
+func (a *Agent) session(as job.Process) *client.Session {
 	ours, theirs := wire.Pipe()
-	go a.serveClient(theirs, 0, nil)
+	go a.serveClient(theirs, 0)
 	s := client.New(ours)
-	s.Send(wire.Frame{Message: proto.Hello{Version: wire.Version, Rank: rank, Attempt: attempt}, Call: s.Expect(func(wire.Frame) bool { return true })})
+	hello := proto.Hello{Version: wire.Version, Rank: as.Rank, Attempt: as.Incarnation}
+	s.Send(wire.Frame{Message: hello, Call: s.Expect(func(wire.Frame) bool { return true })})
 	return s
 }
 

@@ -2,6 +2,7 @@ package agent
 
 import (
 	"io"
+	"log/slog"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -21,14 +22,14 @@ type relay struct {
 func withRelay(t *testing.T, play func(*relay)) {
 	synctest.Test(t, func(*testing.T) {
 		var r relay
-		config := Config{Spec: job.NewSpec(job.Join), Console: output.NewConsole(io.Discard, io.Discard, output.Traits{}, nil)}
+		config := Config{Spec: job.NewSpec(job.Join), Log: slog.New(slog.DiscardHandler), Console: output.NewConsole(io.Discard, io.Discard, output.Traits{}, nil)}
 		r.leader, config.Leader = wire.Pipe()
 		a := newAgent(config)
 		ours, theirs := wire.Pipe()
 		r.client = theirs
 		go a.loop.Run()
 		go a.followLeader()
-		go a.serveClient(ours, 0, nil)
+		go a.serveClient(ours, 0)
 		go wire.Serve(r.leader, func(f wire.Frame) { r.atLeader = append(r.atLeader, f) })
 		go wire.Serve(r.client, func(f wire.Frame) { r.atClient = append(r.atClient, f) })
 		synctest.Wait()
@@ -62,8 +63,8 @@ func FuzzRelay(f *testing.F) {
 		return []any{
 			proto.Hello{Rank: n, Attempt: n}, proto.Enlist{StackSignal: 1}, proto.Dump{}, proto.Result{Rank: n}, proto.Get{},
 			proto.Place{}, proto.OK{}, proto.Error{}, proto.Queue{Ranks: job.RankSet{n}}, proto.Probe{Depth: proto.Depth(n)},
-			proto.Progress{What: "a wait"}, job.Signal{Driver: n&1 == 0}, job.Dismiss{}, job.Clear{}, job.Notice{},
-			job.Exited{}, proto.Detach{}, job.End{},
+			proto.Progress{What: "a wait"}, job.Signal{Role: job.GangName}, job.Dismiss{}, job.Clear{}, job.Notice{},
+			job.Exited{}, job.Record{}, proto.Flush{}, proto.Left{}, proto.Detach{}, job.End{},
 		}
 	}
 	var fromClient, fromLeader []byte

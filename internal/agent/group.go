@@ -1,13 +1,13 @@
 package agent
 
 import (
-	"fmt"
 	"os"
 	"path/filepath"
 	"runtime"
 	"strconv"
 	"sync/atomic"
 	"syscall"
+	"time"
 
 	"github.com/muster/muster/internal/framework"
 	"github.com/muster/muster/internal/host"
@@ -17,107 +17,149 @@ import (
 	"github.com/muster/muster/internal/wire/proto"
 )
 
-// gang is this agent's ranks in one attempt. A nil gang has none.
-type gang struct {
-	*family
-	attempt  job.Attempt
-	ranks    []*rank
+// group is this agent's processes of one role in one attempt. A nil group has none.
+type group struct {
+	*tree
+	role     job.Role
+	view     job.LocalView
+	members  []*member
+	program  job.Command // with the variables that all ranks share
 	meter    meter
 	oomKills int            // the cgroup's count before any of them was blamed
 	driver   *driverConsole // of the latest task
 }
 
-// rank is a child that is one of the gang.
-type rank struct {
+// member is a child that is one of a group.
+type member struct {
 	*child
-	gang   *gang
-	place  framework.Rank
-	voices voices
-	mpi    mpiState
+	group   *group
+	place   framework.Rank // zero unless it is a rank
+	writers writers
+	mpi     mpiState
 	worker
-	reported  string      // the tail that the leader has
-	suspected atomic.Bool // of lingering after a traceback
+	recorded atomic.Pointer[recordedError]
+	reported string // the tail that the leader has
 }
 
-func (a *Agent) launch(m proto.Launch) {
-	g := &gang{attempt: m.Attempt}
-	g.family, a.ranks = a.newFamily(g.childEnded), g
-	if a.Spec.Mode.Pool() && m.Attempt.Count == m.Attempt.Size {
+// apply starts the processes of a view that the leader has pushed.
+func (a *Agent) apply(view job.LocalView) {
+	a.Log.Debug("view", "node", a.Node, "role", view.Role, "attempt", view.Attempt, "ranks", view.Ranks())
+	role := a.Spec.Role(view.Role)
+	if role.IsGang() {
+		a.attempt = view.Attempt
+		a.proxy.SetView(view, role.Kind == job.Workers)
+	}
+	if role.Kind == job.External {
+		return
+	}
+	g := &group{role: *role, view: view}
+	g.tree = a.newTree(g.childEnded)
+	a.groups[role.Name] = g
+	for _, rank := range view.Ranks() {
+		g.members = append(g.members, &member{child: g.add(view.Process(rank)), group: g})
+	}
+	switch role.Kind {
+	case job.Driver:
+		g.startDriver(g.members[0])
+	case job.Sidecar:
+		g.startSidecar(g.members[0], a.gang())
+	default:
+		g.startRanks()
+	}
+}
+
+// jobEnv adds what every child of the job gets.
+func (a *Agent) jobEnv(env []string) []string {
+	env = framework.JobEnv(a.Spec, env, a.scratch())
+	return environ.With(env, proto.EnvJob+"="+a.Welcome.Job, proto.EnvSocket+"="+a.socket)
+}
+
+func (g *group) startDriver(m *member) {
+	a := g.agent
+	p := proc.Process{Command: g.role.Command}
+	p.Command.Env = environ.With(framework.DriverEnv(a.Spec, a.jobEnv(a.Env)), p.Command.Env...)
+	if atTerminal, _ := proc.Terminal(); atTerminal { // in our group it may read the terminal, and gets Ctrl-C and Ctrl-Z from it
+		p.Group = syscall.Getpgrp()
+	}
+	g.spawn(m.child, p, func(files *[]*os.File) error {
+		return a.openStreams(m.child, files, writers{a.Console.Out.Plain(), a.Console.Err.Plain()}, a.logPath(g.role.Name+".log"), true)
+	})
+}
+
+func (g *group) startSidecar(m *member, gang *group) {
+	if gang == nil { // the leader could not start it
+		g.cancel(0)
+		return
+	}
+	first := gang.members[0].place
+	g.spawn(m.child, proc.Process{Command: first.Sidecar(withDefaults(gang.program, gang.threads()))}, func(files *[]*os.File) error {
+		return g.agent.openStreams(m.child, files, writers{}, filepath.Join(first.Scratch, g.role.Name+".log"), false)
+	})
+}
+
+func attemptFolder(attempt int) string { return "attempt-" + strconv.Itoa(attempt) }
+
+func (g *group) startRanks() {
+	a := g.agent
+	if g.role.Kind == job.Workers && g.view.Count == g.view.Size {
 		// All we do then is pass small frames on, which one thread does sooner than several that wake each other.
 		runtime.GOMAXPROCS(1)
 	}
-	program := g.program(m.Worker)
-	g.clientsOwn = !m.Worker.IsZero()
-	folder := "attempt-" + strconv.Itoa(m.Attempt.Number)
-	scratch := a.logPath(folder)
+	g.program, g.clientNamed = g.rankProgram(), !g.view.Worker.IsZero()
+	scratch := a.logPath(attemptFolder(g.view.Attempt))
 	if scratch == "" {
-		scratch = filepath.Join(a.scratch(), folder)
+		scratch = filepath.Join(a.scratch(), attemptFolder(g.view.Attempt))
 	}
-	several := m.Attempt.Size > 1
-	for _, number := range m.Attempt.Ranks() {
-		g.ranks = append(g.ranks, &rank{
-			child: g.add(number), gang: g,
-			place:  framework.Rank{Attempt: m.Attempt, Spec: a.Spec, Rank: number, Scratch: scratch},
-			voices: a.rankVoices(a.Console, number, several && a.Console.Out.Terminal(), several),
-		})
+	several := g.view.Size > 1
+	for _, m := range g.members {
+		m.place = framework.Rank{LocalView: g.view, Spec: a.Spec, Rank: m.Rank, Scratch: scratch}
+		m.writers = m.writersAt(a.Console, several && a.Console.Out.Terminal(), several)
 	}
-
-	cpus, failure := g.prepare(program, scratch)
-	if failure != nil {
-		a.tell(*failure)
-		for _, r := range g.ranks {
-			g.heard(proc.Ended{ID: r.Rank, Requested: true})
-		}
+	if len(g.members) == 0 {
 		return
 	}
-	threads := max(1, host.CPUs()/max(1, m.Attempt.CPUSize))
-	for i, r := range g.ranks {
-		p := proc.Process{Command: program}
-		if cpus != nil {
-			p.CPUs = cpus[m.Attempt.CPUFirst+i]
-			threads = min(len(p.CPUs), max(1, (host.CPUs()+m.Attempt.CPUSize-1)/m.Attempt.CPUSize))
-		}
-		p.Command.Env = environ.WithDefaults(p.Command.Env, "PYTHONUNBUFFERED=1", "OMP_NUM_THREADS="+strconv.Itoa(threads))
-		if r.Rank == 0 {
-			g.startSidecar(r.place.Sidecar(p.Command), scratch)
-		}
-		r.start(p, a.logPath(folder, fmt.Sprintf("rank-%d.log", r.Rank)))
-	}
-	g.oomKills = host.OOMKills()
+	a.fileWork.Go(func() {
+		cpus, failure := g.prepare(scratch)
+		a.loop.Post(func() {
+			if failure != nil && g.running > 0 {
+				a.tell(*failure)
+				g.cancel(0)
+			}
+			g.spawnRanks(cpus)
+		})
+	})
 }
 
-// program is the command of the ranks, with the variables that they all share.
-func (g *gang) program(worker job.Command) job.Command {
-	a := g.agent
-	program, env := a.Spec.Program, a.Env
+// rankProgram is the command of the ranks, with the variables that they all share.
+func (g *group) rankProgram() job.Command {
+	a, worker := g.agent, g.view.Worker
+	program, env := g.role.Command, a.Env
 	if !worker.IsZero() {
 		program.Args = worker.Args
 	}
-	if g.attempt.EngineMPI {
+	if g.view.EngineMPI {
 		env = a.EngineEnv
 	}
 	env = environ.With(environ.With(a.jobEnv(env), program.Env...), worker.Env...)
-	program.Env = environ.With(env, proto.EnvSize+"="+strconv.Itoa(g.attempt.Size), proto.EnvAttempt+"="+strconv.Itoa(g.attempt.Number))
-	if a.Spec.Mode.Pool() {
+	program.Env = environ.With(env, proto.EnvSize+"="+strconv.Itoa(g.view.Size), proto.EnvAttempt+"="+strconv.Itoa(g.view.Attempt))
+	if g.role.Kind == job.Workers {
 		program.Env = environ.With(program.Env, proto.EnvWorker+"=1")
 	}
 	return program
 }
 
-// prepare does what may fail before any rank starts. It returns the CPUs for the ranks, if they are to be bound.
-func (g *gang) prepare(program job.Command, scratch string) (cpus [][]int, _ *job.Failed) {
-	if len(g.ranks) == 0 {
-		return nil, nil
-	}
-	if program.IsZero() {
+// prepare does, off the loop, what may fail or block before any rank starts. It returns the CPUs for the ranks, if
+// they are to be bound.
+func (g *group) prepare(scratch string) (cpus [][]int, _ *job.Failed) {
+	if g.program.IsZero() {
 		return nil, new(job.Fail(job.ExitUsage, g.agent.Host+" was given no worker command, but the leader was"))
 	}
-	if failure := framework.CheckMPI(g.attempt, program); failure != nil {
+	if failure := framework.CheckMPI(g.view, g.program); failure != nil {
 		return nil, failure
 	}
 	err := os.MkdirAll(scratch, 0o700)
 	if policy := g.agent.Spec.Bind; err == nil && policy != "none" {
-		cpus, err = host.Bind(policy, g.attempt.CPUSize)
+		cpus, err = host.Bind(policy, g.view.CPUSize)
 	}
 	if err != nil {
 		return nil, new(job.Fail(job.ExitInternal, err.Error()))
@@ -125,84 +167,97 @@ func (g *gang) prepare(program job.Command, scratch string) (cpus [][]int, _ *jo
 	return cpus, nil
 }
 
-func (r *rank) start(p proc.Process, logPath string) {
-	g, a := r.gang, r.gang.agent
-	p.Command.Env = environ.With(p.Command.Env, proto.EnvRank+"="+strconv.Itoa(r.Rank))
-	p.Command = r.place.Command(p.Command)
-	p.Detached = r.Rank == a.Spec.Stdin && proc.IsTerminal(os.Stdin)
-	if !a.Spec.Mode.Pool() {
-		r.tail.OnCrash = r.crashing
-	}
-	if !g.attempt.EngineMPI {
-		p.Command.Env = environ.With(p.Command.Env, "PMI_RANK="+strconv.Itoa(r.Rank), "PMI_SIZE="+strconv.Itoa(g.attempt.Size))
-	}
-	if !g.attempt.EngineMPI || a.EnginePMI != nil {
-		p.ExtraFile, p.Command.Env = "PMI_FD", environ.Without(p.Command.Env, "PMI_FD")
-	}
-	g.spawn(r.child, p, func(files *[]*os.File) error {
-		if err := a.openStreams(r.child, files, r.voices, logPath, false); err != nil || p.ExtraFile == "" {
-			return err
-		}
-		return r.openPMI(files)
-	})
+// threads is a rank's share of the CPUs.
+func (g *group) threads() int { return max(1, host.CPUs()/max(1, g.view.CPUSize)) }
+
+func withDefaults(program job.Command, threads int) job.Command {
+	program.Env = environ.WithDefaults(program.Env, "PYTHONUNBUFFERED=1", "OMP_NUM_THREADS="+strconv.Itoa(threads))
+	return program
 }
 
-func (g *gang) startSidecar(command job.Command, scratch string) {
-	if command.IsZero() {
+func (g *group) spawnRanks(cpus [][]int) {
+	if g.running == 0 { // they were stopped meanwhile
 		return
 	}
-	c := g.add(job.Sidecar)
-	g.spawn(c, proc.Process{Command: command}, func(files *[]*os.File) error {
-		return g.agent.openStreams(c, files, voices{}, filepath.Join(scratch, "scheduler.log"), false)
+	threads := g.threads()
+	for i, m := range g.members {
+		var p proc.Process
+		if cpus != nil {
+			p.CPUs = cpus[g.view.CPUFirst+i]
+			threads = min(len(p.CPUs), max(1, (host.CPUs()+g.view.CPUSize-1)/g.view.CPUSize))
+		}
+		p.Command = withDefaults(g.program, threads)
+		m.spawnRank(p)
+	}
+	g.oomKills = host.OOMKills()
+}
+
+func (m *member) spawnRank(p proc.Process) {
+	g, a, rank := m.group, m.group.agent, strconv.Itoa(m.Rank)
+	p.Command.Env = environ.With(p.Command.Env, proto.EnvRank+"="+rank)
+	p.Command = m.place.Command(p.Command)
+	p.Detached = a.readsStdin(m.child) && proc.IsTerminal(os.Stdin)
+	if g.role.Kind != job.Workers { // whose tasks may print tracebacks at will
+		raised := job.Raised{Process: m.Process}
+		m.tail.OnCrash = func() { a.tell(raised) }
+	}
+	if !g.view.EngineMPI {
+		p.Command.Env = environ.With(p.Command.Env, "PMI_RANK="+rank, "PMI_SIZE="+strconv.Itoa(g.view.Size))
+	}
+	if !g.view.EngineMPI || a.EnginePMI != nil {
+		p.ExtraFile, p.Command.Env = "PMI_FD", environ.Without(p.Command.Env, "PMI_FD")
+	}
+	g.spawn(m.child, p, func(files *[]*os.File) error {
+		log := a.logPath(attemptFolder(g.view.Attempt), "rank-"+rank+".log")
+		if err := a.openStreams(m.child, files, m.writers, log, false); err != nil || p.ExtraFile == "" {
+			return err
+		}
+		return m.openPMI(files)
 	})
 }
 
-func (g *gang) rank(number int) *rank {
-	if g == nil || !g.attempt.Holds(number) {
+func (g *group) member(rank int) *member {
+	if g == nil || !g.view.Holds(rank) {
 		return nil
 	}
-	return g.ranks[number-g.attempt.First]
+	return g.members[rank-g.view.First]
 }
 
-// signal passes a signal to the ranks. The sidecar gets only those that would end or stop it.
-func (g *gang) signal(signal syscall.Signal) {
-	switch {
-	case g == nil:
-	case signal == syscall.SIGUSR1 || signal == syscall.SIGUSR2:
-		if len(g.ranks) > 0 {
-			g.family.signal(signal, g.attempt.Ranks()...)
-		}
-	default:
-		g.family.signal(signal)
+// memberOf returns the process that a client says it belongs to, if that is one of the group.
+func (g *group) memberOf(c *localClient) *member {
+	if hello := c.hello.Load(); g != nil && hello != nil && g.view.Has(hello.Rank, hello.Attempt) {
+		return g.member(hello.Rank)
 	}
+	return nil
 }
 
-func (g *gang) paused() bool {
+func (g *group) stop(signal syscall.Signal, grace time.Duration) {
 	if g != nil {
-		for _, r := range g.ranks {
-			if r.ended.IsZero() && r.paused.IsZero() {
-				return false
-			}
-		}
+		g.tree.stop(signal, grace)
 	}
-	return true
 }
 
-func (a *Agent) clear(lastWords bool) {
-	g := a.ranks
-	cleared := job.Cleared{Node: a.Node}
+func (a *Agent) clear(order job.Clear) {
+	g, cleared := a.groups[order.Role], job.Cleared{Role: order.Role, Node: a.Node}
 	if g == nil {
 		a.tell(cleared)
 		return
 	}
+	if order.LastWords {
+		g.drained = func() {
+			for _, m := range g.members {
+				m.readRecordedError()
+			}
+		}
+	}
 	g.cleared = func() {
-		for _, r := range g.ranks {
-			if exit := r.evidence(); lastWords && exit.Tail != r.reported {
+		for _, m := range g.members {
+			if exit := m.exit(); order.LastWords && exit.Tail != m.reported {
 				cleared.Exits = append(cleared.Exits, exit)
 			}
-			r.dropTasks()
+			m.dropTasks()
 		}
-		a.ranks = nil
+		delete(a.groups, order.Role)
 		a.tell(cleared)
 	}
 	g.finish()

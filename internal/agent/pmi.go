@@ -22,21 +22,21 @@ type mpiState struct {
 	abortCode int
 }
 
-func (m *mpiState) amend(exit *job.Exit) {
-	m.Lock()
-	defer m.Unlock()
-	exit.Unfinalized = m.inside
-	if m.abortCode != 0 {
-		exit.Aborted, exit.Code, exit.Signal, exit.Stopped = true, m.abortCode, 0, false
+func (s *mpiState) amend(exit *job.Exit) {
+	s.Lock()
+	defer s.Unlock()
+	exit.Unfinalized = s.inside
+	if s.abortCode != 0 {
+		exit.Aborted, exit.Code, exit.Signal, exit.Stopped = true, s.abortCode, 0, false
 	}
 }
 
-func (g *gang) pmiName() string { return fmt.Sprintf("muster_%s_%d", g.attempt.Job, g.attempt.Number) }
+func (g *group) pmiName() string { return fmt.Sprintf("muster_%s_%d", g.view.Job, g.view.Attempt) }
 
 // openPMI appends the rank's PMI_FD to files: the engine's, or one that we serve.
-func (r *rank) openPMI(files *[]*os.File) error {
-	g := r.gang
-	if g.attempt.EngineMPI {
+func (m *member) openPMI(files *[]*os.File) error {
+	g := m.group
+	if g.view.EngineMPI {
 		file, err := proc.Dup(g.agent.EnginePMI)
 		if err == nil {
 			*files = append(*files, file)
@@ -45,13 +45,13 @@ func (r *rank) openPMI(files *[]*os.File) error {
 	}
 	ours, theirs, err := wire.SocketPair()
 	if err != nil {
-		return fmt.Errorf("starting rank %d: %w; raise the hard limit on open files (ulimit -Hn)", r.Rank, err)
+		return fmt.Errorf("starting rank %d: %w; raise the hard limit on open files (ulimit -Hn)", m.Rank, err)
 	}
 	*files = append(*files, theirs)
 	go func() {
 		defer ours.Close()
-		backend := &pmiBackend{rank: r}
-		pmi.Serve(ours, pmi.Job{Name: g.pmiName(), Size: g.attempt.Size, Mapping: g.attempt.Mapping}, backend)
+		backend := &pmiBackend{rank: m}
+		pmi.Serve(ours, pmi.Job{Name: g.pmiName(), Size: g.view.Size, Mapping: g.view.Mapping}, backend)
 		if backend.session != nil {
 			backend.session.Close()
 		}
@@ -61,13 +61,13 @@ func (r *rank) openPMI(files *[]*os.File) error {
 
 // pmiBackend turns a rank's PMI requests into requests to the leader.
 type pmiBackend struct {
-	rank    *rank
+	rank    *member
 	session *client.Session // made on first use, as most ranks never speak PMI
 }
 
 func (b *pmiBackend) store() client.Store {
-	if g := b.rank.gang; b.session == nil {
-		b.session = g.agent.session(b.rank.Rank, g.attempt.Number)
+	if b.session == nil {
+		b.session = b.rank.group.agent.session(b.rank.Process)
 	}
 	return client.Store{Session: b.session, Space: proto.PMISpace}
 }
@@ -78,12 +78,12 @@ func (b *pmiBackend) setInside(inside bool) {
 	b.rank.mpi.inside = inside
 }
 
-// Init enters a barrier, because MPICH on one machine has none of PMI's in MPI_Init, and would wait for ever, in
+// Init enters a barrier, because MPICH on one host has none of PMI's in MPI_Init, and would wait for ever, in
 // shared memory, for a rank that has left without calling it. The barrier is not waited for, as ranks may
 // initialise at different times: it is there for the leader to see who is needed.
 func (b *pmiBackend) Init() {
 	b.setInside(true)
-	g := b.rank.gang
+	g := b.rank.group
 	g.agent.loop.Call(func() {
 		if g.keeper != nil { // only now, since the search costs as much as /dev/shm has files
 			g.keeper.RemoveLeftovers(pmi.SharedMemory(g.pmiName()))
@@ -107,9 +107,9 @@ func (b *pmiBackend) Get(key string) (string, bool) {
 func (b *pmiBackend) Barrier() error { return b.store().Barrier(context.Background()) }
 
 func (b *pmiBackend) Abort(exitCode int, _ string) { // MPICH has printed the message
-	r := b.rank
-	r.mpi.Lock()
-	r.mpi.abortCode = max(1, exitCode&0xff)
-	r.mpi.Unlock()
-	r.gang.agent.loop.Post(func() { r.gang.family.signal(syscall.SIGKILL, r.Rank) })
+	m := b.rank
+	m.mpi.Lock()
+	m.mpi.abortCode = max(1, exitCode&0xff)
+	m.mpi.Unlock()
+	m.group.agent.loop.Post(func() { m.group.signal(syscall.SIGKILL, m.Rank) })
 }

@@ -8,6 +8,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/muster/muster/internal/host/proc"
+	"github.com/muster/muster/internal/job"
 	"github.com/muster/muster/internal/observe/status"
 	"github.com/muster/muster/internal/wire"
 	"github.com/muster/muster/internal/wire/proto"
@@ -38,29 +39,32 @@ type meter struct {
 type subject struct {
 	status.Rank
 	usage   proc.Usage
-	rank    *rank
-	clients []*peer
+	member  *member
+	clients []*localClient
 }
 
 func (a *Agent) probe(call uint64, m proto.Probe) {
-	answer, g := proto.Probed{Suspended: a.suspended || a.Console.Busy()}, a.ranks
+	a.proxy.Flush()
+	answer, g := proto.Probed{Suspended: a.suspended || a.Console.Busy()}, a.gang()
 	if g == nil {
 		a.Leader.Send(wire.Frame{Message: answer, Call: call})
 		return
 	}
-	subjects := make([]subject, len(g.ranks))
-	for i, r := range g.ranks {
+	subjects := make([]subject, len(g.members))
+	for i, r := range g.members {
 		s := &subjects[i]
-		s.rank, s.Rank = r, status.Rank{Rank: r.Rank, PID: r.PID}
+		s.member, s.Rank = r, status.Rank{Rank: r.Rank, PID: r.PID}
 		s.Silent = status.Since(slices.MaxFunc([]time.Time{r.started, r.activity.Last()}, time.Time.Compare))
 		if !r.ended.IsZero() {
 			s.State, s.ExitCode = status.Exited, new(r.Status())
+		} else if tail, began := r.crash(); !began.IsZero() && g.role.Kind != job.Workers {
+			s.Crash = &status.Crash{Tail: tail, Ago: time.Since(began)}
 		}
 	}
-	for _, p := range a.clients {
-		if hello := p.hello.Load(); hello != nil && hello.Attempt == g.attempt.Number && g.attempt.Holds(hello.Rank) {
-			s := &subjects[hello.Rank-g.attempt.First]
-			s.clients = append(s.clients, p)
+	for _, c := range a.clients.all() {
+		if r := g.memberOf(c); r != nil {
+			s := &subjects[r.Rank-g.view.First]
+			s.clients = append(s.clients, c)
 		}
 	}
 	go func() {
@@ -92,7 +96,8 @@ func (m *meter) measure(subjects []subject) (transfers bool) {
 
 	for i, now := range m.usages {
 		s := &subjects[i]
-		if s.usage = now; s.State == status.Exited {
+		s.usage = now
+		if s.State == status.Exited {
 			continue
 		}
 		s.CPU, s.CPUTime, s.Memory = max(0, (now.CPU-before[i].CPU).Seconds()/window), status.Seconds(now.CPU.Seconds()), now.Memory
@@ -128,19 +133,19 @@ func (a *Agent) lookCloser(subjects []subject, m proto.Probe, answer *proto.Prob
 	looks.Wait()
 
 	var ports map[string]int
-	if m.TorchPort != 0 {
-		ports, answer.TorchPeers = proc.Connections(m.TorchPort), map[int]int{}
+	if m.Port != 0 {
+		ports, answer.Connections = proc.Connections(m.Port), map[int]int{}
 	}
 	for i, s := range subjects {
 		answer.Ranks = append(answer.Ranks, s.Rank)
 		for _, pid := range s.usage.PIDs {
-			answer.UsesTorch = answer.UsesTorch || i == 0 && proc.HasLoaded(pid, "/libtorch")
+			answer.HasLibrary = answer.HasLibrary || i == 0 && m.Library != "" && proc.HasLoaded(pid, m.Library)
 			if len(ports) == 0 {
 				continue
 			}
 			for _, inode := range proc.Sockets(pid) {
 				if port, found := ports[inode]; found {
-					answer.TorchPeers[port] = s.Rank.Rank
+					answer.Connections[port] = s.Rank.Rank
 				}
 			}
 		}
@@ -150,7 +155,8 @@ func (a *Agent) lookCloser(subjects []subject, m proto.Probe, answer *proto.Prob
 // spinningIn names a library if all the threads poll in one.
 func spinningIn(threads []int) (library string) {
 	for _, tid := range threads {
-		if library = proc.SpinningIn(tid, pollingLibraries); library == "" {
+		library = proc.SpinningIn(tid, pollingLibraries)
+		if library == "" {
 			break
 		}
 	}

@@ -2,6 +2,7 @@ package agent
 
 import (
 	"os"
+	"slices"
 	"syscall"
 	"time"
 
@@ -26,7 +27,7 @@ func (a *Agent) followSignals() {
 
 func (a *Agent) signalled(s job.Signalled) {
 	switch s.Signal {
-	case syscall.SIGTSTP, syscall.SIGSTOP: // the second is a Ctrl-Z on another machine, which leaves us running
+	case syscall.SIGTSTP, syscall.SIGSTOP: // the second is a Ctrl-Z on another host, which leaves us running
 		a.loop.Post(func() { a.suspend(s.Signal == syscall.SIGTSTP) })
 		return
 	case syscall.SIGCONT:
@@ -40,7 +41,8 @@ func (a *Agent) signalled(s job.Signalled) {
 		fallthrough
 	default:
 		// A Ctrl-C that was the driver's does not make this one the second.
-		if s.Again, a.toldToEnd = s.Again && a.toldToEnd, true; s.Again {
+		s.Again, a.toldToEnd = s.Again && a.toldToEnd, true
+		if s.Again {
 			a.hurry()
 		}
 		time.AfterFunc(a.Spec.Grace, a.hurry)
@@ -49,23 +51,37 @@ func (a *Agent) signalled(s job.Signalled) {
 }
 
 func (a *Agent) driverOwnsTerminal() (owns bool) {
-	a.loop.Call(func() { owns = a.driver != nil && a.driver.running > 0 })
+	a.loop.Call(func() {
+		for _, g := range a.groups {
+			owns = owns || g.role.Kind == job.Driver && g.running > 0
+		}
+	})
 	return owns
 }
 
-// suspend stops the ranks, which are not in the terminal's process group, and then perhaps muster itself.
+// pause sends SIGSTOP or SIGCONT to the processes that do not get them from the terminal, as a driver does.
+func (a *Agent) pause(signal syscall.Signal) {
+	for _, g := range a.groups {
+		if g.role.Kind != job.Driver {
+			g.signal(signal)
+		}
+	}
+}
+
+// suspend stops the ranks, and then perhaps muster itself.
 func (a *Agent) suspend(self bool) {
 	a.suspended = true
-	a.ranks.signal(syscall.SIGSTOP)
+	a.pause(syscall.SIGSTOP)
 	if self {
 		a.stopSelfAfterRanks(time.Now().Add(time.Second))
 	}
 }
 
 func (a *Agent) stopSelfAfterRanks(latest time.Time) {
-	switch {
+	runs := func(m *member) bool { return m.ended.IsZero() && m.paused.IsZero() }
+	switch g := a.gang(); {
 	case !a.suspended:
-	case a.ranks.paused() || time.Now().After(latest):
+	case g == nil || !slices.ContainsFunc(g.members, runs) || time.Now().After(latest):
 		syscall.Kill(os.Getpid(), syscall.SIGSTOP) // Go cannot restore SIGTSTP's default action
 	default:
 		a.loop.After(5*time.Millisecond, func() { a.stopSelfAfterRanks(latest) })
@@ -75,9 +91,9 @@ func (a *Agent) stopSelfAfterRanks(latest time.Time) {
 func (a *Agent) resume() {
 	if a.suspended {
 		a.suspended = false
-		a.ranks.signal(syscall.SIGCONT)
-		for f := range a.families { // an overdue notice could beat the news that they go on
-			for _, c := range f.children {
+		a.pause(syscall.SIGCONT)
+		for t := range a.trees { // an overdue notice could beat the news that they go on
+			for _, c := range t.children {
 				c.paused = time.Time{}
 			}
 		}

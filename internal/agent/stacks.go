@@ -35,7 +35,7 @@ type dumper struct {
 // stack returns the rank's stacks by the best way that it offers, or says why there are none.
 func (s subject) stack() string {
 	awake := s.State != status.Stopped
-	if d := s.rank.dumper.Load(); d != nil && awake {
+	if d := s.member.dumper.Load(); d != nil && awake {
 		if stack := status.FromFaulthandler(d.dump()); stack != "" {
 			return stack
 		}
@@ -83,19 +83,20 @@ func (d *dumper) dump() string {
 	return d.read(stackTime)
 }
 
-func (d *dumper) read(patience time.Duration) string {
+func (d *dumper) read(timeout time.Duration) string {
 	var text bytes.Buffer
-	for buf := make([]byte, 16<<10); text.Len() < 1<<20; patience = dumpPause {
-		d.pipe.SetReadDeadline(time.Now().Add(patience))
+	for buf := make([]byte, 16<<10); text.Len() < 1<<20; timeout = dumpPause {
+		d.pipe.SetReadDeadline(time.Now().Add(timeout))
 		n, err := d.pipe.Read(buf)
-		if text.Write(buf[:n]); err != nil {
+		text.Write(buf[:n])
+		if err != nil {
 			break
 		}
 	}
 	return text.String()
 }
 
-func (p *peer) dump() string {
+func (p *localClient) dump() string {
 	select {
 	case <-p.dumps: // one that came too late
 	default:

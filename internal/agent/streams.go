@@ -12,33 +12,26 @@ import (
 	"github.com/muster/muster/internal/job"
 )
 
-// voices is where a child's stdout and stderr are shown; nil shows nothing.
-type voices struct{ out, err *output.Writer }
+// writers are where a child's stdout and stderr are shown; nil shows nothing.
+type writers struct{ out, err *output.Writer }
 
-// rankVoices applies --show and --label to a rank. The last two arguments say what auto means.
-func (a *Agent) rankVoices(console *output.Console, rank int, labelOut, labelErr bool) voices {
-	if t := a.Spec.Torchrun; t != nil { // it has flags of its own for both
-		voice := func(sink *output.Sink, stream job.Stream) *output.Writer {
-			switch shown, labelled := t.Shows(rank-a.ranks.attempt.First, stream); {
-			case !shown:
-				return nil
-			case labelled:
-				return sink.Labelled(rank)
-			}
-			return sink.Plain()
+// writersAt applies the job's flags for output to a rank. The last two arguments say what --label auto means.
+func (m *member) writersAt(console *output.Console, labelOut, labelErr bool) writers {
+	spec := m.group.agent.Spec
+	writer := func(sink *output.Sink, stream job.Stream, auto bool) *output.Writer {
+		shown, labelled := spec.Show == nil || spec.Show.Has(m.Rank), spec.Label == "always" || spec.Label == "auto" && auto
+		if spec.Routing != nil {
+			shown, labelled = spec.Routing.Shows(m.Rank-m.group.view.First, stream)
 		}
-		return voices{voice(console.Out, job.Stdout), voice(console.Err, job.Stderr)}
-	}
-	if a.Spec.Show != nil && !a.Spec.Show.Has(rank) {
-		return voices{}
-	}
-	voice := func(sink *output.Sink, auto bool) *output.Writer {
-		if a.Spec.Label == "always" || a.Spec.Label == "auto" && auto {
-			return sink.Labelled(rank)
+		switch {
+		case !shown:
+			return nil
+		case labelled:
+			return sink.Labelled(m.Rank)
 		}
 		return sink.Plain()
 	}
-	return voices{voice(console.Out, labelOut), voice(console.Err, labelErr)}
+	return writers{writer(console.Out, job.Stdout, labelOut), writer(console.Err, job.Stderr, labelErr)}
 }
 
 // scratch is a folder for small files that last as long as the job.
@@ -52,10 +45,14 @@ func (a *Agent) logPath(name ...string) string {
 	return filepath.Join(a.Spec.LogDir, a.Welcome.Job, filepath.Join(name...))
 }
 
+func (a *Agent) readsStdin(c *child) bool {
+	return c.Role == a.Spec.Stdin.Role && c.Rank == a.Spec.Stdin.Rank
+}
+
 // openStdin appends the child's stdin to files.
 func (a *Agent) openStdin(c *child, files *[]*os.File) (err error) {
 	var stdin *os.File
-	if c.Rank == a.Spec.Stdin {
+	if a.readsStdin(c) {
 		stdin, err = a.Stdin()
 	}
 	if stdin == nil && err == nil {
@@ -69,32 +66,32 @@ func (a *Agent) openStdin(c *child, files *[]*os.File) (err error) {
 
 // openStreams appends the child's stdin, stdout and stderr to files, and begins to relay the last two. With direct,
 // a stream that leads to our terminal is that terminal.
-func (a *Agent) openStreams(c *child, files *[]*os.File, v voices, logPath string, direct bool) (err error) {
+func (a *Agent) openStreams(c *child, files *[]*os.File, to writers, logPath string, direct bool) (err error) {
 	if err := a.openStdin(c, files); err != nil {
 		return err
 	}
 	taps := []io.Writer{&c.activity}
 	if logPath != "" {
 		c.log = output.NewLog(logPath, func(err error) {
-			a.tell(job.OutputLost{Message: fmt.Sprintf("cannot write the log of %s: %v", job.Who(c.Rank), err)})
+			a.tell(job.OutputLost{Message: fmt.Sprintf("cannot write the log of %s: %v", c.Name(), err)})
 		})
 		taps = append(taps, c.log)
 	}
-	open := func(stream **output.Stream, ours *os.File, voice *output.Writer, taps ...io.Writer) (err error) {
+	open := func(stream **output.Stream, ours *os.File, writer *output.Writer, taps ...io.Writer) (err error) {
 		var theirs *os.File
 		if direct && proc.IsTerminal(ours) {
 			theirs, err = proc.Dup(ours)
 		} else if ours, theirs, err = proc.Pipe(); err == nil {
-			*stream = output.Relay(ours, voice, taps...)
+			*stream = output.Relay(ours, writer, taps...)
 		}
 		if err != nil {
-			return fmt.Errorf("starting %s: %w; raise the hard limit on open files (ulimit -Hn)", job.Who(c.Rank), err)
+			return fmt.Errorf("starting %s: %w; raise the hard limit on open files (ulimit -Hn)", c.Name(), err)
 		}
 		*files = append(*files, theirs)
 		return nil
 	}
-	if err := open(&c.stdout, os.Stdout, v.out, append([]io.Writer{&c.printed}, taps...)...); err != nil {
+	if err := open(&c.stdout, os.Stdout, to.out, append([]io.Writer{&c.printed}, taps...)...); err != nil {
 		return err
 	}
-	return open(&c.stderr, os.Stderr, v.err, append([]io.Writer{&c.tail}, taps...)...)
+	return open(&c.stderr, os.Stderr, to.err, append([]io.Writer{&c.tail}, taps...)...)
 }

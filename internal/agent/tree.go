@@ -13,29 +13,31 @@ import (
 const (
 	// pauseTime is how long a child may be stopped before the user is told.
 	pauseTime = 2 * time.Second
-	// handledAfter: a child that prints to stdout this long after a traceback has carried on.
-	handledAfter = time.Second
 	// A child's output may still be passing through a filter of its own, such as tee, when it ends. What holds its
 	// pipes gets filterQuiet after the last that it wrote, and filterTime in all, since it may as well be a daemon.
 	filterQuiet, filterTime = 500 * time.Millisecond, 5 * time.Second
 )
 
-// family is the children under one keeper, which end together: the ranks of an attempt, the driver, or a guest.
-type family struct {
-	agent      *Agent
-	keeper     *proc.Keeper // nil if it could not be started
-	children   map[int]*child
-	running    int
-	clientsOwn bool // a client of the pool named their command
+// tree is the children under one keeper, with all that they start. They are cleared away together.
+type tree struct {
+	agent       *Agent
+	keeper      *proc.Keeper // nil if it could not be started, and once it is done
+	children    map[int]*child
+	running     int
+	clientNamed bool      // a pool's client named their command
+	killAt      time.Time // when their grace ends, once they have been told to end
 
-	ended                      func(*child) // may be nil
-	cleared                    func()       // all are gone and their output is written; may be nil
-	finishing, asked, draining bool
+	ended   func(*child) // may be nil
+	drained func()       // all are gone and their output is written; runs off the loop; may be nil
+	cleared func()       // follows that, on the loop; may be nil
+
+	finishing, keeperAsked, draining bool
 }
 
-// child is a process that the agent started.
+// child is a process that the agent starts.
 type child struct {
 	job.Exit // as far as it is known
+	spawned  bool
 	started  time.Time
 	ended    time.Time
 	paused   time.Time
@@ -47,33 +49,33 @@ type child struct {
 	log            *output.Log
 }
 
-func (a *Agent) newFamily(ended func(*child)) *family {
-	f := &family{agent: a, keeper: a.Keeper, children: map[int]*child{}, ended: ended}
-	a.families[f], a.Keeper = true, nil
-	if f.keeper == nil {
+func (a *Agent) newTree(ended func(*child)) *tree {
+	t := &tree{agent: a, keeper: a.Keeper, children: map[int]*child{}, ended: ended}
+	a.trees[t], a.Keeper = true, nil
+	if t.keeper == nil {
 		var err error
-		if f.keeper, err = proc.NewKeeper(); err != nil {
+		if t.keeper, err = proc.NewKeeper(); err != nil {
 			a.fail(err)
-			return f
+			return t
 		}
-		f.keeper.SetCleanupList(a.Files)
+		t.keeper.SetCleanupList(a.Files)
 		a.retain(nil)
 	}
-	keeper := f.keeper
-	a.keepers.Go(func() { keeper.Follow(func(report any) { a.loop.Post(func() { f.heard(report) }) }) })
-	return f
+	keeper := t.keeper
+	a.keepers.Go(func() { keeper.Follow(func(report any) { a.loop.Post(func() { t.handle(report) }) }) })
+	return t
 }
 
 func (a *Agent) hasKeeper() bool {
-	for f := range a.families {
-		if f.keeper != nil {
+	for t := range a.trees {
+		if t.keeper != nil {
 			return true
 		}
 	}
 	return false
 }
 
-// retain keeps on a keeper whose family is gone, in place of any other, so that between attempts and after the last
+// retain keeps on a keeper whose tree is gone, in place of any other, so that between attempts and after the last
 // there is still one to remove the agent's files if it is killed.
 func (a *Agent) retain(keeper *proc.Keeper) {
 	if a.retained != nil {
@@ -82,141 +84,178 @@ func (a *Agent) retain(keeper *proc.Keeper) {
 	a.retained = keeper
 }
 
-func (f *family) add(id int) *child {
-	c := &child{Exit: job.Exit{Rank: id}, started: time.Now()}
-	f.children[id] = c
-	f.running++
+func (t *tree) add(p job.Process) *child {
+	c := &child{Exit: job.Exit{Process: p}, started: time.Now()}
+	t.children[p.Rank] = c
+	t.running++
 	return c
 }
 
 // spawn starts a child with the files that open returns. A child that cannot start ends at once.
-func (f *family) spawn(c *child, p proc.Process, open func(*[]*os.File) error) {
+func (t *tree) spawn(c *child, p proc.Process, open func(*[]*os.File) error) {
+	if !c.ended.IsZero() { // it was stopped before it could begin
+		return
+	}
 	var files []*os.File
 	err := open(&files)
-	if err == nil && f.keeper != nil {
-		p.ID = c.Rank
-		f.keeper.Spawn(p, files...)
+	if err == nil && t.keeper != nil {
+		p.ID, c.spawned = c.Rank, true
+		t.keeper.Spawn(p, files...)
 		return
 	}
 	for _, file := range files {
 		file.Close()
 	}
 	if err != nil {
-		f.agent.fail(err)
+		t.agent.fail(err)
 	}
-	f.heard(proc.Ended{ID: c.Rank, Requested: true})
+	t.handle(proc.Ended{ID: c.Rank, Requested: true})
 }
 
-func (f *family) heard(report any) {
+// cancel ends the children that have not been started.
+func (t *tree) cancel(signal syscall.Signal) {
+	for id, c := range t.children {
+		if !c.spawned && c.ended.IsZero() {
+			t.handle(proc.Ended{ID: id, Signal: signal, Requested: true})
+		}
+	}
+}
+
+// handle takes a report of the keeper's.
+func (t *tree) handle(report any) {
+	a := t.agent
 	switch r := report.(type) {
 	case proc.Started:
-		f.children[r.ID].PID = r.PID
-		if r.Failure != nil && f.clientsOwn { // it breaks the pool, as any worker that does not start, and not the job
-			f.children[r.ID].tail.Write([]byte(r.Failure.Message + "\n"))
-			f.heard(proc.Ended{ID: r.ID, Code: r.Failure.ExitCode})
+		c := t.children[r.ID]
+		c.PID = r.PID
+		a.Log.Debug("started", "node", a.Node, "process", c.Process, "pid", c.PID)
+		if r.Failure != nil && t.clientNamed { // it breaks the pool, as any worker that does not start, and not the job
+			c.tail.Write([]byte(r.Failure.Message + "\n"))
+			t.handle(proc.Ended{ID: r.ID, Code: r.Failure.ExitCode})
 		} else if r.Failure != nil {
-			f.agent.tell(*r.Failure)
-			f.heard(proc.Ended{ID: r.ID, Code: r.Failure.ExitCode, Requested: true})
+			a.tell(*r.Failure)
+			t.handle(proc.Ended{ID: r.ID, Code: r.Failure.ExitCode, Requested: true})
 		}
 	case proc.Paused:
-		f.pauseChanged(f.children[r.ID], r.Signal)
+		t.pauseChanged(t.children[r.ID], r.Signal)
 	case proc.Ended:
-		c := f.children[r.ID]
+		c := t.children[r.ID]
 		c.ended, c.paused = time.Now(), time.Time{}
 		c.Code, c.Signal, c.Stopped, c.Ran = r.Code, r.Signal, c.Stopped || r.Requested, c.ended.Sub(c.started)
-		if f.running--; f.ended != nil {
-			f.ended(c)
+		t.running--
+		a.Log.Debug("ended", "node", a.Node, "exit", c.Exit)
+		if t.ended != nil {
+			t.ended(c)
 		}
-		if f.finishing {
-			f.finishWhenEmpty()
+		if t.finishing {
+			t.finishWhenEmpty()
 		}
 	case proc.Done:
-		keeper := f.keeper
-		if f.keeper = nil; r.Err != nil {
-			f.agent.fail(r.Err)
-		} else if f.agent.hasKeeper() {
-			keeper.ClearCleanupList()
-		} else {
-			f.agent.retain(keeper)
-		}
-		for id, c := range f.children {
-			if c.ended.IsZero() {
-				f.heard(proc.Ended{ID: id, Signal: syscall.SIGKILL, Requested: true})
-			}
-		}
-		if f.finishing {
-			f.finish()
-		}
+		t.keeperDone(r.Err)
 	}
 }
 
-func (f *family) pauseChanged(c *child, by syscall.Signal) {
-	if c.paused = (time.Time{}); by == 0 {
+func (t *tree) keeperDone(err error) {
+	a, keeper := t.agent, t.keeper
+	t.keeper = nil
+	switch {
+	case err != nil:
+		a.fail(err)
+	case a.hasKeeper():
+		keeper.ClearCleanupList()
+	default:
+		a.retain(keeper)
+	}
+	for id, c := range t.children {
+		if c.ended.IsZero() {
+			t.handle(proc.Ended{ID: id, Signal: syscall.SIGKILL, Requested: true})
+		}
+	}
+	if t.finishing {
+		t.finish()
+	}
+}
+
+func (t *tree) pauseChanged(c *child, by syscall.Signal) {
+	c.paused = time.Time{}
+	if by == 0 {
 		return
 	}
 	since := time.Now()
 	c.paused = since
-	f.agent.loop.After(pauseTime, func() {
-		if c.paused.Equal(since) && !f.agent.suspended {
-			f.agent.notice("%s (%s, pid %d) is stopped by %s; `kill -CONT %d` lets it go on",
-				job.Who(c.Rank), f.agent.Host, c.PID, job.SignalName(by), c.PID)
+	t.agent.loop.After(pauseTime, func() {
+		if c.paused.Equal(since) && !t.agent.suspended {
+			t.agent.notice("%s (%s, pid %d) is stopped by %s; `kill -CONT %d` lets it go on",
+				c.Name(), t.agent.Host, c.PID, job.SignalName(by), c.PID)
 		}
 	})
 }
 
-func (f *family) signal(signal syscall.Signal, ids ...int) {
-	if f != nil && f.keeper != nil {
-		f.keeper.Signal(signal, ids...)
+// signal goes to the children with these ranks, or to all.
+func (t *tree) signal(signal syscall.Signal, ranks ...int) {
+	if t.keeper != nil {
+		t.keeper.Signal(signal, ranks...)
 	}
 }
 
-// finishWhenEmpty clears the family away as soon as its children have ended.
-func (f *family) finishWhenEmpty() {
-	f.finishing = true
-	if f.running == 0 {
-		f.finish()
+// stop passes on a signal which, but for the user's own two, tells all children to end within the grace.
+func (t *tree) stop(signal syscall.Signal, grace time.Duration) {
+	t.signal(signal)
+	if signal != syscall.SIGUSR1 && signal != syscall.SIGUSR2 {
+		t.killAt = time.Now().Add(grace)
+		t.cancel(signal)
+	}
+}
+
+// finishWhenEmpty clears the tree away as soon as its children have ended.
+func (t *tree) finishWhenEmpty() {
+	t.finishing = true
+	if t.running == 0 {
+		t.finish()
 	}
 }
 
 // finish kills all that is left, and then relays the last output.
-func (f *family) finish() {
-	if f.finishing = true; f.keeper != nil {
-		if keeper := f.keeper; !f.asked {
-			f.asked = true
-			go func() {
-				f.awaitFilters()
-				keeper.Finish() // and Done brings us here again
-			}()
-		}
-		return
+func (t *tree) finish() {
+	a, keeper := t.agent, t.keeper
+	t.finishing = true
+	switch {
+	case keeper != nil && !t.keeperAsked:
+		t.keeperAsked = true
+		go func() {
+			t.awaitFilters()
+			keeper.Finish() // and Done brings us here again
+		}()
+	case keeper == nil && !t.draining:
+		t.draining = true
+		drained := t.drained
+		go func() {
+			a.UnlessHurried(func() {
+				for _, c := range t.children {
+					c.closeOutput()
+				}
+				if drained != nil {
+					drained()
+				}
+			})
+			a.loop.Post(func() {
+				delete(a.trees, t)
+				if t.cleared != nil {
+					t.cleared()
+				}
+				a.stopIfOver()
+			})
+		}()
 	}
-	if f.draining {
-		return
-	}
-	f.draining = true
-	a := f.agent
-	go func() {
-		a.Patiently(func() {
-			for _, c := range f.children {
-				c.closeOutput()
-			}
-		})
-		a.loop.Post(func() {
-			if delete(a.families, f); f.cleared != nil {
-				f.cleared()
-			}
-			a.stopIfOver()
-		})
-	}()
 }
 
 // awaitFilters returns at once in the usual case, where the pipes have closed with the children.
-func (f *family) awaitFilters() {
+func (t *tree) awaitFilters() {
 	began := time.Now()
-	for _, c := range f.children {
+	for _, c := range t.children {
 		for _, stream := range []*output.Stream{c.stdout, c.stderr} {
-			for stream != nil && c.Rank != job.Sidecar && !stream.AwaitEnd(10*time.Millisecond) {
-				if f.agent.Console.Busy() && !f.agent.hurried() { // the delay is the reader's
+			for stream != nil && !stream.AwaitEnd(10*time.Millisecond) {
+				if t.agent.Console.Busy() && !t.agent.isHurried() { // the delay is the reader's
 					began = began.Add(10 * time.Millisecond)
 				} else if time.Since(began) > filterTime || min(time.Since(began), time.Since(c.activity.Last())) > filterQuiet {
 					break
@@ -235,18 +274,4 @@ func (c *child) closeOutput() {
 	if c.log != nil {
 		c.log.Close()
 	}
-}
-
-// report is the child's exit, with what its stderr says by now.
-func (c *child) report() job.Exit {
-	exit := c.Exit
-	tail, crashed := c.tail.Read()
-	if c.printed.Last().After(crashed.Add(handledAfter)) {
-		crashed = time.Time{}
-	}
-	exit.Tail, exit.Raised, exit.Ago = tail, !crashed.IsZero(), time.Since(c.ended)
-	if exit.Raised {
-		exit.Ago = max(exit.Ago, time.Since(crashed))
-	}
-	return exit
 }

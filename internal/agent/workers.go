@@ -5,6 +5,7 @@ import (
 	"slices"
 	"sync/atomic"
 	"syscall"
+	"time"
 
 	"github.com/muster/muster/internal/host/output"
 	"github.com/muster/muster/internal/wire"
@@ -13,7 +14,7 @@ import (
 
 // worker is a rank's part in a pool. It gets one task at a time, so that all it prints belongs to one driver.
 type worker struct {
-	peer      *peer        // nil until it has enlisted
+	client    *localClient // nil until it has enlisted
 	tasks     []queuedTask // it is in the first
 	dismissed bool
 	dumper    atomic.Pointer[dumper]
@@ -24,89 +25,92 @@ type queuedTask struct {
 	body           *wire.Blob
 }
 
-func (g *gang) enlist(hello proto.Hello, p *peer) *rank {
-	r := g.rank(hello.Rank)
-	if r == nil || hello.Attempt != g.attempt.Number || r.peer != nil {
+func (g *group) enlist(c *localClient) *member {
+	m := g.memberOf(c)
+	if m == nil || m.client != nil {
 		return nil
 	}
-	r.peer = p
-	return r
+	m.client = c
+	return m
 }
 
-func (g *gang) queue(f wire.Frame, m proto.Queue) {
-	for _, number := range m.Ranks {
-		if r := g.rank(number); r != nil && r.peer != nil {
-			if r.tasks = append(r.tasks, queuedTask{f.Call, m.Driver, f.Body.Retain()}); len(r.tasks) == 1 {
-				r.feed()
+func (g *group) queue(f wire.Frame, order proto.Queue) {
+	for _, rank := range order.Ranks {
+		if m := g.member(rank); m != nil && m.client != nil {
+			m.tasks = append(m.tasks, queuedTask{f.Call, order.Driver, f.Body.Retain()})
+			if len(m.tasks) == 1 {
+				m.feed()
 			}
 		}
 	}
 }
 
-func (r *rank) feed() {
-	task := &r.tasks[0]
-	r.divert(r.gang.voicesFor(task.driver, r))
-	r.peer.link.Send(wire.Frame{Message: proto.Task{}, Call: task.number, Body: task.body})
+func (m *member) feed() {
+	task := &m.tasks[0]
+	m.redirect(m.group.writersFor(task.driver, m))
+	m.client.link.Send(wire.Frame{Message: proto.Task{}, Call: task.number, Body: task.body})
 	task.body.Release()
 	task.body = nil
 }
 
-func (r *rank) divert(v voices) {
-	r.stdout.Redirect(v.out)
-	r.stderr.Redirect(v.err)
+func (m *member) redirect(v writers) {
+	m.stdout.Redirect(v.out)
+	m.stderr.Redirect(v.err)
 }
 
 // flushOutput runs off the loop.
-func (r *rank) flushOutput() {
-	r.stdout.Flush()
-	r.stderr.Flush()
+func (m *member) flushOutput() {
+	m.stdout.Flush()
+	m.stderr.Flush()
 }
 
-func (r *rank) taskDone() {
-	if len(r.tasks) > 0 {
-		r.tasks = slices.Delete(r.tasks, 0, 1)
+func (m *member) taskDone() {
+	if len(m.tasks) > 0 {
+		m.tasks = slices.Delete(m.tasks, 0, 1)
 	}
-	if len(r.tasks) > 0 && !r.dismissed {
-		r.feed()
+	if len(m.tasks) > 0 && !m.dismissed {
+		m.feed()
 	} else {
-		r.divert(r.voices)
+		m.redirect(m.writers)
 	}
 }
 
-func (r *rank) dropTasks() {
-	for _, task := range r.tasks {
+func (m *member) dropTasks() {
+	for _, task := range m.tasks {
 		task.body.Release()
 	}
-	r.tasks = nil
+	m.tasks = nil
 }
 
 // hungUp deals with a worker whose connection has ended. It is usually exiting; if not, it could never answer.
-func (r *rank) hungUp() {
-	g := r.gang
+func (m *member) hungUp() {
+	g := m.group
 	g.agent.loop.After(g.agent.Spec.FailGrace, func() {
-		if r.ended.IsZero() && !r.dismissed {
-			g.family.signal(syscall.SIGKILL, r.Rank)
+		if m.ended.IsZero() && !m.dismissed {
+			g.signal(syscall.SIGKILL, m.Rank)
 		}
 	})
 }
 
 // dismiss hangs up on the workers, which is an idle one's cue to exit in the ordinary way.
-func (g *gang) dismiss() {
+func (g *group) dismiss(grace time.Duration) {
 	if g == nil {
 		return
 	}
+	g.killAt = time.Now().Add(grace)
+	g.cancel(syscall.SIGTERM)
 	var busy []int
-	for _, r := range g.ranks {
-		r.dismissed, r.Stopped = true, r.Stopped || r.ended.IsZero()
-		if r.peer != nil {
-			r.peer.link.Close()
+	for _, m := range g.members {
+		m.dismissed, m.Stopped = true, m.Stopped || m.ended.IsZero()
+		if m.client != nil {
+			m.client.link.Close()
 		}
-		if r.peer == nil || len(r.tasks) > 0 {
-			busy = append(busy, r.Rank)
+		if m.client == nil || len(m.tasks) > 0 {
+			busy = append(busy, m.Rank)
 		}
 	}
 	if busy != nil {
-		g.family.signal(syscall.SIGTERM, busy...)
+		g.signal(syscall.SIGTERM, busy...)
 	}
 }
 
@@ -114,21 +118,21 @@ func (g *gang) dismiss() {
 type driverConsole struct {
 	driver  uint64
 	console *output.Console
-	voices  map[*rank]voices
+	writers map[*member]writers
 }
 
-func (g *gang) voicesFor(driver uint64, r *rank) voices {
+func (g *group) writersFor(driver uint64, m *member) writers {
 	a := g.agent
 	if g.driver == nil || g.driver.driver != driver {
 		a.consoles++
 		stdout := driverWriter{a, proto.Output{Driver: driver, Source: a.consoles}, a.Console.Out.Plain()}
 		stderr := driverWriter{a, proto.Output{Driver: driver, Source: a.consoles, Stderr: true}, a.Console.Err.Plain()}
-		g.driver = &driverConsole{driver, output.NewConsole(stdout, stderr, output.Traits{}, nil), map[*rank]voices{}}
+		g.driver = &driverConsole{driver, output.NewConsole(stdout, stderr, output.Traits{}, nil), map[*member]writers{}}
 	}
-	v, known := g.driver.voices[r]
+	v, known := g.driver.writers[m]
 	if !known {
-		v = a.rankVoices(g.driver.console, r.Rank, true, true)
-		g.driver.voices[r] = v
+		v = m.writersAt(g.driver.console, true, true)
+		g.driver.writers[m] = v
 	}
 	return v
 }

@@ -1,150 +1,140 @@
 // Package framework knows what each framework expects of its launcher: the variables of a rank, the services on
-// the leader's machine, and any helper process.
+// the leader's host, and any helper process. The rest of muster calls the hooks in this file, and names no framework.
+//
+// To add one, write a file that fills in a framework, and list that in all.
 package framework
 
 import (
-	"fmt"
 	"net"
-	"net/netip"
 	"slices"
 	"strconv"
+	"time"
 
-	"github.com/muster/muster/internal/host/port"
 	"github.com/muster/muster/internal/job"
-	"github.com/muster/muster/internal/store/acl"
-	"github.com/muster/muster/internal/store/c10d"
 )
 
-// The names in job.Spec.Frameworks.
-const (
-	Paddle    = "paddle"
-	MindSpore = "mindspore"
-	JAX       = "jax"
-	TensorRT  = "trtllm" // only its drop-in asks for it
-)
+// A framework is a set of hooks, any of which may be nil.
+type framework struct {
+	name     string
+	optional bool // a user may ask for it with --framework
+	unasked  bool // every job gets it, unless it has an exclusive one
+	// exclusive: it sets the others up by itself, and their variables would mislead it.
+	exclusive bool
 
-// Optional lists the frameworks that a user may ask for. PyTorch is served unasked.
-var Optional = []string{Paddle, MindSpore, JAX}
+	prepare func(spec *job.Spec, env []string, nested bool) error // on every agent, before it joins
+	serve   func(*Services) error                                 // on the leader's host, for each attempt
 
-// A preparation is what one framework needs: services on the leader's machine, and variables in each rank.
-type preparation struct {
-	serve func(*Services) error
-	env   func(Rank, []string) []string
+	jobEnv    func(spec job.Spec, env []string, scratch string) []string // of every process
+	driverEnv func(env []string) []string
+	command   func(Rank, job.Command) job.Command // of a rank
+	sidecar   func(Rank, job.Command) job.Command // from rank 0's, if prepare has added such a role
+	lastError func(Rank) (traceback string, at time.Time)
 }
 
-func preparations(spec job.Spec) []preparation {
-	// TensorRT-LLM sets torch up by itself, and torchrun's variables would send it to a store that is not its own.
-	if uses(spec, TensorRT) {
-		return nil
-	}
-	all := []preparation{{(*Services).serveTorch, Rank.torchEnv}}
-	if uses(spec, Paddle) {
-		all = append(all, preparation{(*Services).servePaddle, Rank.paddleEnv})
-	}
-	if uses(spec, MindSpore) {
-		all = append(all, preparation{(*Services).serveMindSpore, Rank.mindSporeEnv})
-	}
-	if uses(spec, JAX) {
-		all = append(all, preparation{(*Services).serveJAX, Rank.jaxEnv})
-	}
-	return all
-}
+var all = []framework{torch, paddle, mindSpore, jax, tensorRT}
 
-func uses(spec job.Spec, name string) bool { return slices.Contains(spec.Frameworks, name) }
-
-// Site is where an attempt's services run.
-type Site struct {
-	Spec    job.Spec
-	Plan    job.Plan
-	Addrs   []string              // where the ranks of each of the plan's shares are reached
-	Host    string                // to listen on; empty for every address
-	Allowed func(netip.Addr) bool // the gang's addresses
-	Notice  func(string)          // may be called from any goroutine
-}
-
-// Services is what the leader's machine offers to one attempt.
-type Services struct {
-	Ports map[string]int // becomes job.Attempt.Ports
-	Addrs []string       // becomes job.Attempt.Addrs
-	Torch *c10d.Server   // nil unless muster hosts torch's store
-
-	site    Site
-	closers []func()
-}
-
-// Serve takes the ports that the job's frameworks need, and starts the servers that muster runs for them.
-func Serve(site Site) (*Services, error) {
-	s := &Services{Ports: map[string]int{}, site: site}
-	for _, p := range preparations(site.Spec) {
-		if err := p.serve(s); err != nil {
-			s.Close()
-			return nil, err
+// Optional lists the frameworks that a user may ask for.
+func Optional() (names []string) {
+	for _, f := range all {
+		if f.optional {
+			names = append(names, f.name)
 		}
 	}
-	return s, nil
+	return names
 }
 
-// listen takes a port for a server of ours. Its clients cannot authenticate, so it is fenced.
-func (s *Services) listen(name string, want int) (net.Listener, error) {
-	l, err := port.Listen(s.site.Host, want, s.site.Spec.Ports)
-	if err != nil {
-		return nil, err
-	}
-	s.Ports[name] = port.Of(l)
-	crowded := func(err error) {
-		s.site.Notice(fmt.Sprintf("clients of port %d (%s) are turned away, as %v", port.Of(l), name, err))
-	}
-	return acl.Listener(l, s.site.Allowed, crowded), nil
+// of returns the frameworks of a job.
+func of(spec job.Spec) []framework {
+	asked := func(f framework) bool { return slices.Contains(spec.Frameworks, f.name) }
+	exclusive := slices.ContainsFunc(all, func(f framework) bool { return f.exclusive && asked(f) })
+	return slices.DeleteFunc(slices.Clone(all), func(f framework) bool { return !asked(f) && (exclusive || !f.unasked) })
 }
 
-// hold takes a port for a server of the framework's own.
-func (s *Services) hold(name string, want int) error {
-	held, err := port.Hold(want, s.site.Spec.Ports)
-	if err == nil {
-		s.Ports[name] = held.Port
-		s.closers = append(s.closers, func() { held.Close() })
+// Prepare completes a description from the user's variables, and adds the sidecars. nested says that the variables
+// are another job's.
+func Prepare(spec *job.Spec, env []string, nested bool) error {
+	for _, f := range of(*spec) {
+		if f.prepare == nil {
+			continue
+		}
+		if err := f.prepare(spec, env, nested); err != nil {
+			return err
+		}
 	}
-	return err
+	return nil
 }
 
-// Close stops the servers and frees the ports.
-func (s *Services) Close() {
-	for _, closer := range s.closers {
-		closer()
+// JobEnv adds what the frameworks expect in every child of an agent. scratch is a private folder that goes with the
+// job, however that ends.
+func JobEnv(spec job.Spec, env []string, scratch string) []string {
+	for _, f := range of(spec) {
+		if f.jobEnv != nil {
+			env = f.jobEnv(spec, env, scratch)
+		}
 	}
+	return env
+}
+
+// DriverEnv removes what the frameworks do not expect in a driver.
+func DriverEnv(spec job.Spec, env []string) []string {
+	for _, f := range of(spec) {
+		if f.driverEnv != nil {
+			env = f.driverEnv(env)
+		}
+	}
+	return env
 }
 
 // Rank is one rank of an attempt.
 type Rank struct {
-	job.Attempt
+	job.LocalView
 	Spec    job.Spec
 	Rank    int
 	Scratch string // a folder for the attempt's small files
 }
 
-// Local is the rank's number on its machine.
+// Local is the rank's number on its host.
 func (r Rank) Local() int { return r.LocalFirst + r.Rank - r.First }
 
-// Command adds to the job's program what the frameworks expect to find in this rank.
+// Command adds to the gang's program what the frameworks expect to find in this rank.
 func (r Rank) Command(program job.Command) job.Command {
-	for _, p := range preparations(r.Spec) {
-		program.Env = p.env(r, program.Env)
-	}
-	if r.Spec.Torchrun != nil {
-		program.Args = r.torchrunArgs(program.Args)
+	for _, f := range of(r.Spec) {
+		if f.command != nil {
+			program = f.command(r, program)
+		}
 	}
 	return program
 }
 
-// Sidecar returns the helper process that runs beside rank 0, which r is, or the zero Command if none is needed.
+// Sidecar returns the command of the helper that runs beside rank 0, which r is.
 func (r Rank) Sidecar(program job.Command) job.Command {
-	if uses(r.Spec, MindSpore) {
-		return r.scheduler(program)
+	for _, f := range of(r.Spec) {
+		if f.sidecar != nil {
+			program = f.sidecar(r, program)
+		}
 	}
-	return job.Command{}
+	return program
 }
 
-// endpoint is the host:port of a service on the leader's machine.
+// LastError returns the traceback that a framework has kept in a file for this rank, if one has, and when it did.
+func (r Rank) LastError() (traceback string, at time.Time) {
+	for _, f := range of(r.Spec) {
+		if f.lastError != nil && traceback == "" {
+			traceback, at = f.lastError(r)
+		}
+	}
+	return traceback, at
+}
+
+// withEnv makes a command hook of a function that only sets variables.
+func withEnv(set func(Rank, []string) []string) func(Rank, job.Command) job.Command {
+	return func(r Rank, program job.Command) job.Command {
+		program.Env = set(r, program.Env)
+		return program
+	}
+}
+
+// endpoint is the host:port of a service on the leader's host.
 func (r Rank) endpoint(name string) string {
 	return net.JoinHostPort(r.Leader, strconv.Itoa(r.Ports[name]))
 }

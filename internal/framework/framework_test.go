@@ -9,35 +9,41 @@ import (
 	"github.com/muster/muster/internal/job"
 )
 
+func specFor(mode job.Mode, framework string) job.Spec {
+	spec := job.NewSpec(mode)
+	spec.Frameworks = []string{framework}
+	return spec
+}
+
 // lastRank is the second rank on the second of two machines.
 func lastRank(framework string) Rank {
-	return Rank{Rank: 3, Spec: job.Spec{Mode: job.Run, Frameworks: []string{framework}}, Attempt: job.Attempt{
-		Share: job.Share{First: 2, Count: 2, LocalSize: 2, MachineRank: 1}, Size: 4, Machines: 2,
+	return Rank{Rank: 3, Spec: specFor(job.Run, framework), LocalView: job.LocalView{
+		Share: job.Share{First: 2, Count: 2, LocalSize: 2, HostRank: 1}, Size: 4, Hosts: 2,
 		Leader: "10.0.0.1", Addr: "10.0.0.2", Addrs: []string{"10.0.0.1", "10.0.0.1", "10.0.0.2", "10.0.0.2"},
 		Ports: map[string]int{paddlePort: 1001, kvPort: 1002, mindSporePort: 1003, jaxPort: 1004},
 	}}
 }
 
 func TestVariables(t *testing.T) {
-	alone := lastRank(JAX)
-	alone.Rank, alone.Share, alone.Machines, alone.Leader = 0, job.Share{Count: 1, LocalSize: 1}, 1, "127.0.0.1"
+	alone := lastRank("jax")
+	alone.Rank, alone.Share, alone.Hosts, alone.Leader = 0, job.Share{Count: 1, LocalSize: 1}, 1, "127.0.0.1"
 
 	for _, c := range []struct {
 		name        string
 		rank        Rank
 		given, want string // a variable that is wanted empty may be unset
 	}{
-		{"paddle on CPUs", lastRank(Paddle), "CUDA_VISIBLE_DEVICES= PADDLE_TRAINER_ID=9",
+		{"paddle on CPUs", lastRank("paddle"), "CUDA_VISIBLE_DEVICES= PADDLE_TRAINER_ID=9",
 			"PADDLE_DISTRI_BACKEND=gloo FLAGS_selected_gpus= PADDLE_TRAINER_ID=3 PADDLE_RANK_IN_NODE=1 RANK=3 " +
 				"PADDLE_MASTER=10.0.0.1:1001 MUSTER_KV_ENDPOINT=10.0.0.1:1002 PADDLE_CURRENT_ENDPOINT=10.0.0.2:6171 " +
 				"PADDLE_TRAINER_ENDPOINTS=10.0.0.1:6170,10.0.0.1:6171,10.0.0.2:6170,10.0.0.2:6171"},
-		{"paddle on GPUs", lastRank(Paddle), "CUDA_VISIBLE_DEVICES=GPU-a,GPU-b", "PADDLE_DISTRI_BACKEND= FLAGS_selected_gpus=1"},
-		{"paddle with a GPU for each task", lastRank(Paddle), "CUDA_VISIBLE_DEVICES=GPU-b", "FLAGS_selected_gpus=0"},
-		{"paddle with the user's backend", lastRank(Paddle), "CUDA_VISIBLE_DEVICES= PADDLE_DISTRI_BACKEND=bkcl",
+		{"paddle on GPUs", lastRank("paddle"), "CUDA_VISIBLE_DEVICES=GPU-a,GPU-b", "PADDLE_DISTRI_BACKEND= FLAGS_selected_gpus=1"},
+		{"paddle with a GPU for each task", lastRank("paddle"), "CUDA_VISIBLE_DEVICES=GPU-b", "FLAGS_selected_gpus=0"},
+		{"paddle with the user's backend", lastRank("paddle"), "CUDA_VISIBLE_DEVICES= PADDLE_DISTRI_BACKEND=bkcl",
 			"PADDLE_DISTRI_BACKEND=bkcl FLAGS_selected_xpus=1"},
 		{"mindspore", lastRank(MindSpore), "MS_ROLE=MS_SCHED",
 			"MS_ROLE=MS_WORKER MS_NODE_ID=3 DEVICE_ID=1 MS_WORKER_NUM=4 MS_SCHED_PORT=1003 MS_WORKER_IP=10.0.0.2 MS_TOPO_TIMEOUT="},
-		{"jax with a GPU for each rank", lastRank(JAX), "CUDA_VISIBLE_DEVICES=GPU-a,GPU-b OMPI_MCA_orte_hnp_uri=real",
+		{"jax with a GPU for each rank", lastRank("jax"), "CUDA_VISIBLE_DEVICES=GPU-a,GPU-b OMPI_MCA_orte_hnp_uri=real",
 			"JAX_COORDINATOR_ADDRESS=10.0.0.1:1004 JAX_COORDINATOR_BIND_ADDRESS= JAX_LOCAL_DEVICE_IDS= " +
 				"OMPI_COMM_WORLD_LOCAL_RANK=1 OMPI_MCA_orte_hnp_uri=real"},
 		{"jax alone on its machine", alone, "CUDA_VISIBLE_DEVICES=GPU-a,GPU-b",
@@ -62,7 +68,7 @@ func TestSchedulerCommand(t *testing.T) {
 		{job.Serve, []string{"./worker"}, []string{"python3", "-c", schedulerScript}},
 	} {
 		r := lastRank(MindSpore)
-		r.Spec.Mode = c.mode
+		r.Spec = specFor(c.mode, MindSpore)
 		got := r.Sidecar(job.Command{Args: c.program, Env: []string{"PMIX_RANK=0"}})
 		if !slices.Equal(got.Args, c.want) {
 			t.Errorf("for %q the scheduler is %q, want %q", c.program, got.Args, c.want)
@@ -74,7 +80,7 @@ func TestSchedulerCommand(t *testing.T) {
 }
 
 func TestPaddleRefusesIPv6(t *testing.T) {
-	_, err := Serve(Site{Spec: job.Spec{Frameworks: []string{Paddle}}, Host: "127.0.0.1", Addrs: []string{"fd00::1"}})
+	_, err := Serve(Site{Spec: specFor(job.Run, "paddle"), Host: "127.0.0.1", Addrs: []string{"fd00::1"}})
 	if err == nil || !strings.Contains(err.Error(), "IPv6") {
 		t.Errorf("got %v", err)
 	}

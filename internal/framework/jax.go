@@ -10,7 +10,11 @@ import (
 
 const jaxPort = "jax" // rank 0 hosts the coordinator there
 
-func (s *Services) serveJAX() error { return s.hold(jaxPort, 0) }
+var jax = framework{
+	name: "jax", optional: true,
+	serve:   func(s *Services) error { return s.hold(jaxPort, 0) },
+	command: withEnv(Rank.jaxEnv),
+}
 
 // jaxEnv lets jax.distributed.initialize() do without arguments. JAX has no variables of its own for the rank and the
 // size: it takes them from the first launcher that it recognises. That is Open MPI, which it knows by the mere presence
@@ -22,7 +26,7 @@ func (r Rank) jaxEnv(env []string) []string {
 		number("OMPI_COMM_WORLD_LOCAL_RANK", r.Local()), number("OMPI_COMM_WORLD_LOCAL_SIZE", r.LocalSize),
 	)
 	env = environ.WithDefaults(env, "OMPI_MCA_orte_hnp_uri=")
-	if r.Machines == 1 {
+	if r.Hosts == 1 {
 		env = environ.WithDefaults(env, "JAX_COORDINATOR_BIND_ADDRESS="+r.endpoint(jaxPort))
 	}
 	// Left alone, JAX takes only the device that has the number of the local rank.

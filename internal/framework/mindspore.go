@@ -16,7 +16,19 @@ const (
 	schedulerScript = "import mindspore.communication; mindspore.communication.init()"
 )
 
-func (s *Services) serveMindSpore() error { return s.hold(mindSporePort, 0) }
+// MindSpore is the framework's name in job.Spec.
+const MindSpore = "mindspore"
+
+var mindSpore = framework{
+	name: MindSpore, optional: true,
+	prepare: func(spec *job.Spec, _ []string, _ bool) error {
+		spec.Roles = append(spec.Roles, job.Role{Name: "scheduler", Kind: job.Sidecar})
+		return nil
+	},
+	serve:   func(s *Services) error { return s.hold(mindSporePort, 0) },
+	command: withEnv(Rank.mindSporeEnv),
+	sidecar: Rank.scheduler,
+}
 
 func (r Rank) mindSporeEnv(env []string) []string {
 	env = environ.With(r.clusterEnv(env), "MS_ROLE=MS_WORKER", number("MS_NODE_ID", r.Rank))
@@ -37,7 +49,7 @@ func (r Rank) scheduler(program job.Command) job.Command {
 	switch name := filepath.Base(program.Args[0]); {
 	case strings.TrimRight(name, "0123456789.") == "python":
 		program.Args = []string{program.Args[0], "-c", schedulerScript}
-	case r.Spec.Mode.Pool(): // a worker never calls init by itself
+	case r.Spec.Gang().Kind == job.Workers: // a worker never calls init by itself
 		program.Args = []string{"python3", "-c", schedulerScript}
 	}
 	env := environ.Without(engine.WithoutLaunch(program.Env), "MS_NODE_ID") // it must not pass for rank 0

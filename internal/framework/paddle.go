@@ -20,6 +20,8 @@ const (
 	firstTrainerPort = 6170
 )
 
+var paddle = framework{name: "paddle", optional: true, serve: (*Services).servePaddle, command: withEnv(Rank.paddleEnv)}
+
 func (s *Services) servePaddle() error {
 	for i, addr := range s.site.Addrs {
 		if strings.Contains(addr, ":") {
@@ -51,7 +53,7 @@ func (r Rank) paddleEnv(env []string) []string {
 		number("PADDLE_TRAINER_ID", r.Rank), number("PADDLE_TRAINERS_NUM", r.Size),
 		number("PADDLE_GLOBAL_RANK", r.Rank), number("PADDLE_GLOBAL_SIZE", r.Size),
 		number("PADDLE_LOCAL_RANK", r.Local()), number("PADDLE_LOCAL_SIZE", r.LocalSize),
-		number("PADDLE_RANK_IN_NODE", r.Local()), number("PADDLE_NNODES", r.Machines),
+		number("PADDLE_RANK_IN_NODE", r.Local()), number("PADDLE_NNODES", r.Hosts),
 		"PADDLE_CURRENT_ENDPOINT="+endpoints[r.Rank], "PADDLE_TRAINER_ENDPOINTS="+strings.Join(endpoints, ","),
 	)
 	gpus, err := host.GPUs(env)

@@ -16,12 +16,12 @@ func FuzzRecordedError(f *testing.F) {
 	r := Rank{Scratch: f.TempDir()}
 	f.Fuzz(func(t *testing.T, text string) {
 		os.WriteFile(r.errorFile(), []byte(text), 0o600)
-		if traceback, at := r.RecordedError(); traceback != "" && (at.IsZero() || !utf8.ValidString(traceback)) {
+		if traceback, at := r.recordedError(); traceback != "" && (at.IsZero() || !utf8.ValidString(traceback)) {
 			t.Errorf("%q gave %q at %v", text, traceback, at)
 		}
 		quoted, _ := json.Marshal(text)
 		os.WriteFile(r.errorFile(), []byte(`{"message":{"extraInfo":{"py_callstack":`+string(quoted)+`}}}`), 0o600)
-		if traceback, _ := r.RecordedError(); traceback != text && utf8.ValidString(text) && len(quoted) < 1<<19 {
+		if traceback, _ := r.recordedError(); traceback != text && utf8.ValidString(text) && len(quoted) < 1<<19 {
 			t.Errorf("%q came back as %q", text, traceback)
 		}
 	})
@@ -32,7 +32,7 @@ func TestAnErrorFileThatIsAPipeIsNotWaitedFor(t *testing.T) {
 	if err := syscall.Mkfifo(r.errorFile(), 0o600); err != nil {
 		t.Fatal(err)
 	}
-	if traceback, _ := r.RecordedError(); traceback != "" {
+	if traceback, _ := r.recordedError(); traceback != "" {
 		t.Errorf("got %q", traceback)
 	}
 }

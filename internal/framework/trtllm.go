@@ -8,22 +8,23 @@ import (
 	"github.com/muster/muster/internal/launch/engine"
 )
 
+// TensorRT is the framework's name in job.Spec. Only its stand-in asks for it.
+const TensorRT = "trtllm"
+
 const trtllmAddress = "TLLM_SPAWN_PROXY_PROCESS_IPC_ADDR"
 
-// JobEnv adds what the frameworks expect in every child of an agent. scratch is a private folder that goes with the
-// job, however that ends.
-func JobEnv(spec job.Spec, env []string, scratch string) []string {
-	if !uses(spec, TensorRT) || spec.NodeRank != 0 || environ.Get(env, trtllmAddress) != "" {
-		return env
-	}
-	return environ.With(env, trtllmAddress+"=ipc://"+filepath.Join(scratch, "trtllm"))
-}
-
-// DriverEnv removes what the frameworks do not expect in a driver. TensorRT-LLM's task loses the variables of MPI and
-// Slurm by the family, the user's own settings included.
-func DriverEnv(spec job.Spec, env []string) []string {
-	if uses(spec, TensorRT) {
+var tensorRT = framework{
+	name:      TensorRT,
+	exclusive: true, // torchrun's variables would send it to a store that is not its own
+	jobEnv: func(spec job.Spec, env []string, scratch string) []string {
+		if spec.NodeRank != 0 || environ.Get(env, trtllmAddress) != "" {
+			return env
+		}
+		return environ.With(env, trtllmAddress+"=ipc://"+filepath.Join(scratch, "trtllm"))
+	},
+	// Its task loses the variables of MPI and Slurm by their prefixes, the user's own settings included.
+	driverEnv: func(env []string) []string {
 		env, _ = engine.SplitMPI(env)
-	}
-	return env
+		return env
+	},
 }

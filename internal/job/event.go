@@ -1,6 +1,9 @@
 package job
 
-import "syscall"
+import (
+	"syscall"
+	"time"
+)
 
 // An Event is something that happened to the job.
 type Event interface{ event() }
@@ -13,15 +16,16 @@ type (
 		Node int
 		Why  string
 	}
-	// Exited: a rank, the driver or the sidecar has ended.
+	// Exited: a process has ended.
 	Exited struct{ Exit Exit }
 	// Raised: a rank has begun to print a traceback.
-	Raised struct{ Rank int }
+	Raised struct{ Process Process }
 	// Needed: somebody waits for a rank that has left.
-	Needed struct{ Rank int }
-	// Cleared: no process of the attempt is left under an agent, and all its output is written. Exits brings
-	// the last words up to date.
+	Needed struct{ Process Process }
+	// Cleared: no process of the role is left under an agent, and all their output is written. Exits brings their
+	// last words up to date.
 	Cleared struct {
+		Role  string
 		Node  int
 		Exits []Exit
 	}
@@ -38,17 +42,20 @@ type (
 	}
 	// OutputLost: some output could not be written. The job goes on, but cannot succeed.
 	OutputLost struct{ Message string }
-	// Hung: the ranks have made no progress for the hang timeout.
-	Hung struct{ Verdict Verdict }
-	// Opened: a client wants fresh workers in the pool.
-	Opened struct{}
+	// Hung: a gang has made no progress for the hang timeout.
+	Hung struct {
+		Role    string
+		Verdict Verdict
+	}
+	// Opened: a client wants fresh workers in a pool.
+	Opened struct{ Role string }
 	// Ready: a worker takes tasks.
-	Ready struct{ Rank int }
-	// Drained: the pool has no task left that can finish.
-	Drained struct{}
+	Ready struct{ Process Process }
+	// Drained: a pool has no task left that can finish.
+	Drained struct{ Role string }
 	// StopAsked: a client ends the job. With Now, nothing gets time to finish.
 	StopAsked struct{ Now bool }
-	// Tick: the machine's Deadline has come.
+	// Tick: a state machine's deadline has come.
 	Tick struct{}
 )
 
@@ -71,48 +78,64 @@ func (Drained) event()    {}
 func (StopAsked) event()  {}
 func (Tick) event()       {}
 
-// An Action is something that the machine wants done.
+// An Action is something that the job's state machine wants done.
 type Action interface{ action() }
 
 type (
 	// Planned: the job has its shape, or has a new one after the loss of a node.
 	Planned struct{ Plan Plan }
-	// Start the ranks of an attempt, with an empty store.
-	Start struct{ Attempt int }
-	// StartDriver, or its Epilogue, on the leader's machine.
-	StartDriver struct{ Epilogue bool }
-	// Signal the ranks, or the driver.
+	// Start an attempt: push its view to the agents, and give a gang an empty store.
+	Start struct{ View View }
+	// Signal a role's processes. If that tells them to end, SIGKILL follows after Grace.
 	Signal struct {
+		Role   string
 		Signal syscall.Signal
-		Driver bool
+		Grace  time.Duration
 	}
-	// Dismiss the pool's workers: idle ones leave by themselves, the others get SIGTERM.
-	Dismiss struct{}
-	// Clear away what is left of the attempt; every agent answers with Cleared. A verdict will need LastWords.
-	Clear struct{ LastWords bool }
+	// Dismiss a pool's workers: idle ones leave by themselves, the others get SIGTERM. SIGKILL follows after Grace.
+	Dismiss struct {
+		Role  string
+		Grace time.Duration
+	}
+	// Clear away what is left of a role's attempt. Its agents answer with Cleared. A verdict will need LastWords.
+	Clear struct {
+		Role      string
+		LastWords bool
+	}
+	// Hurry: the user's grace is over, so agents wait no longer for slow files and readers.
+	Hurry struct{}
 	// Gone: release whoever waits for this rank.
 	Gone struct{ Exit Exit }
-	// Serving: every worker is ready.
-	Serving struct{}
-	// Broken: the pool takes no tasks until it is opened again.
-	Broken struct{ Cause Verdict }
-	// Drain: take no new tasks, and answer with Drained.
-	Drain struct{}
+	// Serving: every worker of a pool is ready.
+	Serving struct{ Role string }
+	// Broken: a pool takes no tasks until it is opened again.
+	Broken struct {
+		Role  string
+		Cause Verdict
+	}
+	// Drain: a pool takes no new tasks, and answers with Drained.
+	Drain struct{ Role string }
+	// Record the verdict of an attempt that did not end the job.
+	Record struct{ Verdict Verdict }
 	// Notice for the user.
 	Notice struct{ Lines []string }
 	// End the job.
 	End struct{ Verdict Verdict }
 )
 
-func (Planned) action()     {}
-func (Start) action()       {}
-func (StartDriver) action() {}
-func (Signal) action()      {}
-func (Dismiss) action()     {}
-func (Clear) action()       {}
-func (Gone) action()        {}
-func (Serving) action()     {}
-func (Broken) action()      {}
-func (Drain) action()       {}
-func (Notice) action()      {}
-func (End) action()         {}
+func (Planned) action() {}
+func (Start) action()   {}
+func (Signal) action()  {}
+func (Dismiss) action() {}
+func (Clear) action()   {}
+func (Hurry) action()   {}
+func (Gone) action()    {}
+func (Serving) action() {}
+func (Broken) action()  {}
+func (Drain) action()   {}
+func (Record) action()  {}
+func (Notice) action()  {}
+func (End) action()     {}
+
+// String leaves the lines out of the debug log, as they may quote a task's data. So do those of Exit and Verdict.
+func (Notice) String() string { return "" }

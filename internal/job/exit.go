@@ -10,7 +10,7 @@ import (
 
 // Exit is all that an agent knows of how a process ended.
 type Exit struct {
-	Rank   int
+	Process
 	Host   string `json:",omitempty"` // filled in by the leader
 	PID    int
 	Code   int
@@ -61,7 +61,9 @@ func (e Exit) How() string {
 	return fmt.Sprintf("exited with status %d", e.Code)
 }
 
-// Departure tells a process that waits for this one why it waits in vain. LostPeer recognises the words.
+func (e Exit) String() string { return fmt.Sprintf("%+v, pid %d, %s", e.Process, e.PID, e.How()) }
+
+// Departure tells a process that waits for this one why it waits in vain.
 func (e Exit) Departure() string { return fmt.Sprintf("lost rank %d, which %s", e.Rank, e.what()) }
 
 func (e Exit) what() string {

@@ -3,6 +3,7 @@ package job
 import (
 	"cmp"
 	"fmt"
+	"slices"
 	"sort"
 	"strings"
 )
@@ -11,9 +12,9 @@ import (
 type Node struct {
 	Index   int
 	Host    string
-	Machine string // equal for agents that share a machine
+	HostID  string // equal for agents that share a host
 	CPUs    string // equal for those that share its CPUs too
-	PerNode int    // what --per-node comes to on its machine, or 0
+	PerNode int    // what --per-node comes to on its host, or 0
 	Slots   int
 }
 
@@ -21,40 +22,46 @@ type Node struct {
 type Share struct {
 	Node         Node
 	First, Count int
-	LocalFirst   int // the local rank of First, which is not 0 where agents share a machine
-	LocalSize    int // ranks on its machine
-	MachineRank  int
+	LocalFirst   int // the local rank of First, which is not 0 where agents share a host
+	LocalSize    int // ranks on its host
+	HostRank     int
 	// CPUSize ranks run on the same CPUs, and First is number CPUFirst among them.
 	CPUFirst, CPUSize int
 }
 
 // Plan says where the ranks of an attempt run.
 type Plan struct {
-	Size     int
-	Machines int
-	Shares   []Share
+	Size   int
+	Hosts  int
+	Shares []Share
 }
 
-// NewPlan deals ranks to nodes in blocks.
+// NewPlan deals the gang's ranks to nodes in blocks.
 func NewPlan(spec Spec, nodes []Node) (Plan, error) {
-	counts, err := deal(spec, nodes)
+	nodes = slices.SortedFunc(slices.Values(nodes), func(a, b Node) int {
+		if spec.ByName {
+			return cmp.Or(naturalOrder(a.Host, b.Host), a.Index-b.Index)
+		}
+		return a.Index - b.Index
+	})
+	counts, err := deal(spec.Gang().Ranks, nodes)
 	if err != nil {
 		return Plan{}, err
 	}
 	var plan Plan
-	localSize, machineRank := map[string]int{}, map[string]int{}
+	localSize, hostRank := map[string]int{}, map[string]int{}
 	cpuSize := map[[2]string]int{}
 	for i, node := range nodes {
-		cpus := [2]string{node.Machine, node.CPUs}
-		if _, seen := machineRank[node.Machine]; !seen && counts[i] > 0 {
-			machineRank[node.Machine] = len(machineRank)
+		cpus := [2]string{node.HostID, node.CPUs}
+		if _, seen := hostRank[node.HostID]; !seen && counts[i] > 0 {
+			hostRank[node.HostID] = len(hostRank)
 		}
 		plan.Shares = append(plan.Shares, Share{
 			Node: node, First: plan.Size, Count: counts[i],
-			LocalFirst: localSize[node.Machine], MachineRank: machineRank[node.Machine], CPUFirst: cpuSize[cpus],
+			LocalFirst: localSize[node.HostID], HostRank: hostRank[node.HostID], CPUFirst: cpuSize[cpus],
 		})
 		plan.Size += counts[i]
-		localSize[node.Machine] += counts[i]
+		localSize[node.HostID] += counts[i]
 		cpuSize[cpus] += counts[i]
 		if counts[i] > MaxRanksPerNode {
 			return Plan{}, fmt.Errorf("%d ranks on %s: one agent runs at most %d", counts[i], node.Host, MaxRanksPerNode)
@@ -64,26 +71,26 @@ func NewPlan(spec Spec, nodes []Node) (Plan, error) {
 		return Plan{}, fmt.Errorf("%d ranks: a job has at most %d", plan.Size, MaxRanks)
 	}
 	for i, node := range nodes {
-		plan.Shares[i].LocalSize = localSize[node.Machine]
-		plan.Shares[i].CPUSize = cpuSize[[2]string{node.Machine, node.CPUs}]
+		plan.Shares[i].LocalSize = localSize[node.HostID]
+		plan.Shares[i].CPUSize = cpuSize[[2]string{node.HostID, node.CPUs}]
 	}
-	plan.Machines = len(machineRank)
+	plan.Hosts = len(hostRank)
 	return plan, spec.CheckRanks(plan.Size)
 }
 
 // deal returns the number of ranks under each node.
-func deal(spec Spec, nodes []Node) ([]int, error) {
+func deal(ranks int, nodes []Node) ([]int, error) {
 	agentsOn, slots, slotted := map[string]int{}, 0, false
 	for _, node := range nodes {
-		agentsOn[node.Machine]++
+		agentsOn[node.HostID]++
 		slots, slotted = slots+max(node.Slots, 1), slotted || node.Slots > 0
 	}
-	if slotted && spec.Ranks > slots {
-		return nil, fmt.Errorf("-n %d, but the hosts have %d slots", spec.Ranks, slots)
+	if slotted && ranks > slots {
+		return nil, fmt.Errorf("-n %d, but the hosts have %d slots", ranks, slots)
 	}
-	counts, left := make([]int, len(nodes)), spec.Ranks
+	counts, left := make([]int, len(nodes)), ranks
 	for i, node := range nodes {
-		switch agents := agentsOn[node.Machine]; {
+		switch agents := agentsOn[node.HostID]; {
 		case node.PerNode > 0 && agents == 1:
 			counts[i] = node.PerNode
 		case node.PerNode > 0 && agents != node.PerNode:
@@ -91,14 +98,14 @@ func deal(spec Spec, nodes []Node) ([]int, error) {
 				"per machine or one per rank, or use -n", node.PerNode, node.Host, agents)
 		case node.PerNode > 0:
 			counts[i] = 1
-		case spec.Ranks == 0:
+		case ranks == 0:
 			counts[i] = max(node.Slots, 1)
 		case slotted:
 			counts[i] = min(max(node.Slots, 1), left)
 			left -= counts[i]
 		default:
-			counts[i] = spec.Ranks / len(nodes)
-			if i < spec.Ranks%len(nodes) {
+			counts[i] = ranks / len(nodes)
+			if i < ranks%len(nodes) {
 				counts[i]++
 			}
 		}
@@ -106,7 +113,14 @@ func deal(spec Spec, nodes []Node) ([]int, error) {
 	return counts, nil
 }
 
-// ShareOf returns the share that holds rank. The driver and the sidecar are in the first.
+// Single is the plan of a role that is one process, and has no ranks.
+func Single(node Node) Plan {
+	return Plan{Size: 1, Hosts: 1, Shares: []Share{{Node: node, First: Nobody, Count: 1}}}
+}
+
+func (p Plan) String() string { return fmt.Sprintf("%d ranks under %d agents", p.Size, len(p.Shares)) }
+
+// ShareOf returns the share that holds rank.
 func (p Plan) ShareOf(rank int) Share {
 	return p.Shares[sort.Search(len(p.Shares), func(i int) bool { return rank < p.Shares[i].First+p.Shares[i].Count })]
 }
@@ -132,21 +146,6 @@ func (s Share) Ranks() RankSet {
 
 // Holds reports whether rank is one of the share's.
 func (s Share) Holds(rank int) bool { return s.First <= rank && rank < s.First+s.Count }
-
-// Attempt is what an agent must know to start its ranks. But for Addrs, its size does not grow with the job's.
-type Attempt struct {
-	Share
-	Job       string
-	Number    int
-	Size      int
-	Machines  int
-	Addr      string         // where the other machines reach this one
-	Leader    string         // where they reach the leader's
-	Ports     map[string]int // of the services on the leader's machine, by name
-	Addrs     []string       `json:",omitempty"` // of every rank, only for a framework that needs them all
-	Mapping   string         // which ranks share a machine, in PMI's notation
-	EngineMPI bool           // the ranks keep the engine's MPI world
-}
 
 // naturalOrder compares names as people do, so that n2 comes before n10.
 func naturalOrder(a, b string) int {

@@ -10,7 +10,7 @@ import (
 func TestPlans(t *testing.T) {
 	on := func(machines string, perNode int, slots ...int) (nodes []Node) {
 		for i, machine := range strings.Split(machines, "") {
-			nodes = append(nodes, Node{Index: i, Host: machine, Machine: machine, PerNode: perNode, Slots: append(slots, 0, 0, 0)[i]})
+			nodes = append(nodes, Node{Index: i, Host: machine, HostID: machine, PerNode: perNode, Slots: append(slots, 0, 0, 0)[i]})
 		}
 		return nodes
 	}
@@ -30,7 +30,7 @@ func TestPlans(t *testing.T) {
 		{3, on("abc", 0, 0, 2), "0+1 0/1, 1+2 0/2, 3+0 0/0"},
 		{7, on("ab", 0, 3, 3), "-n 7, but the hosts have 6 slots"},
 	} {
-		plan, err := NewPlan(Spec{Ranks: c.ranks}, c.nodes)
+		plan, err := NewPlan(Spec{Roles: []Role{{Ranks: c.ranks}}}, c.nodes)
 		var got []string
 		for _, s := range plan.Shares {
 			got = append(got, fmt.Sprintf("%d+%d %d/%d", s.First, s.Count, s.LocalFirst, s.LocalSize))
@@ -45,7 +45,8 @@ func TestNaturalOrder(t *testing.T) {
 	want := []string{"n", "n1", "n02", "n9", "n10", "n10-a2", "n10-a10", "node"}
 	got := slices.Clone(want)
 	slices.Reverse(got)
-	if slices.SortFunc(got, naturalOrder); !slices.Equal(got, want) {
+	slices.SortFunc(got, naturalOrder)
+	if !slices.Equal(got, want) {
 		t.Errorf("got %v", got)
 	}
 }

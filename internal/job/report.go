@@ -7,13 +7,24 @@ import (
 
 // Report is what --report writes.
 type Report struct {
-	Version  int               `json:"version"`
-	Job      string            `json:"job"`
-	ExitCode int               `json:"exit_code"`
-	Reason   Reason            `json:"reason"`
-	Message  []string          `json:"message"`
-	Culprit  *reportedCulprit  `json:"culprit"`
+	Version int    `json:"version"`
+	Job     string `json:"job"`
+	reportedVerdict
 	Ranks    []reportedProcess `json:"ranks"`
+	Attempts []reportedAttempt `json:"attempts"`
+}
+
+type reportedAttempt struct {
+	Attempt int `json:"attempt"`
+	reportedVerdict
+}
+
+type reportedVerdict struct {
+	ExitCode int              `json:"exit_code"`
+	Reason   Reason           `json:"reason"`
+	Message  []string         `json:"message"`
+	Culprit  *reportedCulprit `json:"culprit"`
+	Stacks   []string         `json:"stacks"`
 }
 
 type reportedProcess struct {
@@ -33,18 +44,26 @@ type reportedCulprit struct {
 
 // Report is the verdict as the JSON of a [Report].
 func (v Verdict) Report(job string) []byte {
-	report := Report{
-		Version: 1, Job: job, ExitCode: v.ExitCode, Reason: cmp.Or(v.Reason, ReasonOK),
-		Message: append([]string{}, v.Lines...), Ranks: []reportedProcess{},
-	}
-	if v.Culprit != nil {
-		report.Culprit = &reportedCulprit{v.Culprit.reported(), v.Culprit.Tail}
+	report := Report{1, job, v.reported(), []reportedProcess{}, []reportedAttempt{}}
+	for _, attempt := range v.Attempts {
+		report.Attempts = append(report.Attempts, reportedAttempt{attempt.Attempt, attempt.reported()})
 	}
 	for _, exit := range v.Ranks {
 		report.Ranks = append(report.Ranks, exit.reported())
 	}
 	data, _ := json.MarshalIndent(report, "", "  ") // plain numbers and strings cannot fail
 	return append(data, '\n')
+}
+
+func (v Verdict) reported() reportedVerdict {
+	r := reportedVerdict{
+		ExitCode: v.ExitCode, Reason: cmp.Or(v.Reason, ReasonOK),
+		Message: append([]string{}, v.Lines...), Stacks: append([]string{}, v.Stacks...),
+	}
+	if v.Culprit != nil {
+		r.Culprit = &reportedCulprit{v.Culprit.reported(), v.Culprit.Tail}
+	}
+	return r
 }
 
 func (e Exit) reported() reportedProcess {

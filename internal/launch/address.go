@@ -22,7 +22,7 @@ func (l *launcher) listen() (net.Listener, error) {
 	if l.Spec.Leader != "" {
 		return listenAt(l.Spec.Leader, l.Spec.Ports)
 	}
-	if l.place.oneMachine {
+	if l.place.oneHost {
 		return port.Listen("127.0.0.1", 0, l.Spec.Ports)
 	}
 	if point, ok := l.place.meeting.(*rendezvous.Point); ok {
@@ -59,7 +59,7 @@ func addressesOf(listener net.Listener) []string {
 	return withPort(ownAddresses(), port.Of(listener))
 }
 
-// ownAddresses leaves loopback out where there is anything else: on another machine it would lead to a stranger.
+// ownAddresses leaves loopback out where there is anything else: on another host it would lead to a stranger.
 func ownAddresses() []netip.Addr {
 	all := host.Addresses()
 	if outer := slices.DeleteFunc(slices.Clone(all), netip.Addr.IsLoopback); len(outer) > 0 {
@@ -75,7 +75,7 @@ func withPort(ips []netip.Addr, number int) (addrs []string) {
 	return addrs
 }
 
-// shortcut replaces the addresses of a leader on this very machine by the loopback one.
+// shortcut replaces the addresses of a leader on this very host by the loopback one.
 func shortcut(addrs []string) []string {
 	first, err := netip.ParseAddrPort(addrs[0])
 	if err != nil || first.Addr().IsLoopback() || !slices.Equal(addrs, withPort(ownAddresses(), int(first.Port()))) {
@@ -84,7 +84,7 @@ func shortcut(addrs []string) []string {
 	return []string{fmt.Sprintf("127.0.0.1:%d", first.Port())}
 }
 
-// isOwn reports whether a HOST:PORT is on this machine, as far as can be told now.
+// isOwn reports whether a HOST:PORT is on this host, as far as can be told now.
 func isOwn(ctx context.Context, address string) bool {
 	name, _, _ := net.SplitHostPort(address)
 	if ours, _ := os.Hostname(); name == ours {

@@ -8,16 +8,20 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"log/slog"
 	"os"
 	"sync"
 	"syscall"
 	"time"
 
 	"github.com/muster/muster/internal/agent"
+	"github.com/muster/muster/internal/diagnose"
+	"github.com/muster/muster/internal/host"
 	"github.com/muster/muster/internal/host/output"
 	"github.com/muster/muster/internal/host/proc"
 	"github.com/muster/muster/internal/host/state"
 	"github.com/muster/muster/internal/job"
+	"github.com/muster/muster/internal/observe/debuglog"
 	"github.com/muster/muster/internal/observe/monitor"
 	"github.com/muster/muster/internal/wire"
 )
@@ -42,6 +46,8 @@ type Options struct {
 	Owner wire.Link // see agent.Config
 }
 
+func (o Options) startsProcesses() bool { return o.Spec.Gang().Kind != job.External }
+
 // launcher is one run of Run.
 type launcher struct {
 	Options
@@ -49,14 +55,15 @@ type launcher struct {
 	console *output.Console
 	trouble chan job.Event
 	keeper  *proc.Keeper
+	log     *slog.Logger
 
 	outputAtRisk bool // we have printed the verdict on an agent that may have been killed
 }
 
-// deliveryTime is how long a hasty engine gets to bring the verdict to the user. It acknowledges nothing.
+// deliveryTime is how long an engine that drops output gets to bring the verdict to the user. It acknowledges nothing.
 const deliveryTime = time.Second
 
-// Run returns when the job has ended, and nothing of it is left on this machine.
+// Run returns when the job has ended, and nothing of it is left on this host.
 func Run(ctx context.Context, options Options) job.Verdict {
 	l := &launcher{Options: options, trouble: make(chan job.Event, 2)}
 	l.console = output.NewConsole(l.Stdout, l.Stderr, l.Traits, l.consoleFailed)
@@ -76,7 +83,10 @@ func Run(ctx context.Context, options Options) job.Verdict {
 }
 
 func (l *launcher) run(ctx context.Context) (v job.Verdict, err error) {
-	if l.Spec.Mode != job.Join { // first, so that it starts up while we do
+	if l.startsProcesses() { // first, so that the keeper starts up while we do
+		if err := host.CheckLimits(); err != nil {
+			return v, err
+		}
 		sealEngine()
 		if l.keeper, err = proc.NewKeeper(); err != nil {
 			return v, err
@@ -86,9 +96,15 @@ func (l *launcher) run(ctx context.Context) (v job.Verdict, err error) {
 		return v, usageError{err}
 	}
 	defer l.place.meeting.Close()
-	if l.place.piped {
+	if l.place.fakeTerminal {
 		l.console = output.NewConsole(l.Stdout, l.Stderr, output.Traits{}, l.consoleFailed)
 	}
+
+	var flushLog func()
+	if l.log, flushLog, err = debuglog.New(l.console.Say); err != nil {
+		return v, usageError{err}
+	}
+	defer flushLog()
 
 	var server *monitor.Server
 	if l.Spec.HTTP != "" {
@@ -110,7 +126,8 @@ func (l *launcher) run(ctx context.Context) (v job.Verdict, err error) {
 		m.link.Send(wire.Frame{Message: job.Failed{ExitCode: end.ExitCode, Reason: end.Reason, Message: end.Lines[0]}})
 	}
 
-	if l.place.node.Index = m.welcome.Node; l.Orders != nil {
+	l.place.node.Index = m.welcome.Node
+	if l.Orders != nil {
 		go func() {
 			for order := range l.Orders {
 				l.trouble <- order
@@ -120,6 +137,7 @@ func (l *launcher) run(ctx context.Context) (v job.Verdict, err error) {
 
 	a, err := agent.New(agent.Config{
 		Spec: l.Spec, Node: l.place.node.Index, Host: l.place.node.Host, Leader: m.link, Welcome: m.welcome,
+		Speaks: l.place.speaks, Log: l.log,
 		Env: l.place.env, EngineEnv: l.place.engineEnv, EnginePMI: l.place.enginePMI,
 		Keeper: l.keeper, Console: l.console, Stdin: l.Stdin,
 		Signals: l.Signals, Trouble: l.trouble, Files: l.place.meeting.Files(), Owner: l.Owner,
@@ -140,8 +158,8 @@ func (l *launcher) run(ctx context.Context) (v job.Verdict, err error) {
 
 	v = a.Run()
 	if l.place.speaks || a.Orphaned() || l.Meeting != nil {
-		a.Patiently(func() { l.Conclude(m.welcome.Job, v, l.console) })
-		l.outputAtRisk = l.place.hasty && v.ExitCode == job.ExitInternal
+		a.UnlessHurried(func() { l.Conclude(m.welcome.Job, v, l.console) })
+		l.outputAtRisk = l.place.dropsOutput && v.ExitCode == job.ExitInternal
 	}
 	return v, nil
 }
@@ -161,13 +179,13 @@ func (l *launcher) consoleFailed(name string, err error) {
 // before anybody could look is spared the cost, and a state folder that cannot be written does no harm.
 func (l *launcher) publish(m membership, socket string) (withdraw func()) {
 	record := state.Record{
-		Job: m.welcome.Job, Name: l.Spec.Name, Mode: string(l.Spec.Mode), Ranks: l.Spec.Ranks, Nodes: l.Spec.Nodes,
-		Started: time.Now(), Command: append(l.Spec.Driver.Args, l.Spec.Program.Args...), Socket: socket, Leader: m.addrs,
+		Job: m.welcome.Job, Name: l.Spec.Name, Mode: string(l.Spec.Mode), Ranks: l.Spec.Gang().Ranks, Nodes: l.Spec.Nodes,
+		Started: time.Now(), Command: l.Spec.Command(), Socket: socket, Leader: m.addrs,
 		NodeTimeout: l.Spec.NodeTimeout,
 	}
 	path := sync.OnceValue(func() string { path, _ := state.Publish(record); return path })
 	go state.Sweep()
-	if l.Spec.Nodes > 1 { // from another machine, the record is the only way to the job
+	if l.Spec.Nodes > 1 { // from another host, the record is the only way to the job
 		path()
 		return func() { os.Remove(path()) }
 	}
@@ -211,7 +229,7 @@ func (l *launcher) untilTold(ctx context.Context) (_ context.Context, stop func(
 			select {
 			case s := <-l.Signals:
 				if ends(s.Signal) {
-					result <- verdictError(job.SignalVerdict(s.Signal))
+					result <- verdictError(diagnose.Signalled(s.Signal))
 					return
 				}
 				if s.Signal == syscall.SIGTSTP {

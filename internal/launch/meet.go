@@ -21,8 +21,8 @@ import (
 	"github.com/muster/muster/internal/wire/proto"
 )
 
-// patience is how long an agent looks for its leader before it says so.
-const patience = 3 * time.Second
+// quietTime is how long an agent looks for its leader before it says so.
+const quietTime = 3 * time.Second
 
 // Meeting is a way for agents to learn their leader's addresses and their secret. A rendezvous.Point is one.
 type Meeting interface {
@@ -44,7 +44,8 @@ func (k knownAddress) Announce(ctx context.Context, _ []string) (rendezvous.Cont
 }
 
 func (k knownAddress) Find(context.Context) (contact rendezvous.Contact, err error) {
-	if contact = (rendezvous.Contact{Addrs: []string{k.addr}, Secret: k.secret}); k.secret == nil {
+	contact = rendezvous.Contact{Addrs: []string{k.addr}, Secret: k.secret}
+	if k.secret == nil {
 		if contact.Secret, err = state.Key(); err != nil {
 			err = fmt.Errorf("the agents need a secret: set %s to the same value for all (%w)", proto.EnvSecret, err)
 		}
@@ -80,7 +81,7 @@ func (l *launcher) meet(ctx context.Context) (membership, error) {
 	ctx, cancel := context.WithTimeout(ctx, l.Spec.StartTimeout)
 	defer cancel()
 	said := make(chan struct{})
-	notice := time.AfterFunc(patience, func() { defer close(said); l.console.Say("waiting for " + *reason.Load()) })
+	notice := time.AfterFunc(quietTime, func() { defer close(said); l.console.Say("waiting for " + *reason.Load()) })
 	defer func() {
 		if !notice.Stop() { // a verdict is the last that is printed
 			<-said
@@ -129,7 +130,7 @@ func (l *launcher) lead(ctx context.Context, listener net.Listener) (m membershi
 	id := make([]byte, 4)
 	rand.Read(id)
 	config := leader.Config{
-		Spec: l.Spec, Job: hex.EncodeToString(id), Host: l.place.node.Host, Launch: l.place.launch, Listener: listener,
+		Spec: l.Spec, Job: hex.EncodeToString(id), Host: l.place.node.Host, Listener: listener, Log: l.log,
 	}
 	if listener != nil {
 		m.addrs = addressesOf(listener)
@@ -171,7 +172,8 @@ func (l *launcher) follow(ctx context.Context) (m membership, _ error) {
 			}
 		})()
 		m.welcome, err = l.introduce(conn)
-		if close(answered); err == nil {
+		close(answered)
+		if err == nil {
 			conn.SendHeartbeats(m.welcome.NodeTimeout)
 			conn.Watch(m.welcome.NodeTimeout)
 			m.link = conn
@@ -196,8 +198,8 @@ func (r refusal) Error() string { return r.Why }
 
 func (l *launcher) introduce(link wire.Link) (proto.Welcome, error) {
 	join := proto.Join{
-		Version: wire.Version, Node: l.place.node, Launch: l.place.launch,
-		Mode: l.Spec.Mode, Nodes: l.Spec.Nodes, Ranks: l.Spec.Ranks, PerNode: l.Spec.PerNode,
+		Version: wire.Version, Node: l.place.node, Launch: l.Spec.Launch,
+		Mode: l.Spec.Mode, Nodes: l.Spec.Nodes, Ranks: l.Spec.Gang().Ranks, PerNode: l.Spec.PerNode,
 		EngineMPI: l.place.engineMPI, Speaks: l.place.speaks, Report: l.Spec.Report != "" && l.place.speaks,
 	}
 	if l.Spec.Nodes > 1 {

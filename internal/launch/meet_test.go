@@ -24,7 +24,7 @@ func TestNoNoticeOfTheWaitFollowsItsVerdict(t *testing.T) {
 		synctest.Test(t, func(t *testing.T) {
 			var printed strings.Builder
 			l := &launcher{console: output.NewConsole(&printed, &printed, output.Traits{}, nil)}
-			l.Spec = job.Spec{Nodes: 2, StartTimeout: patience}
+			l.Spec = job.Spec{Nodes: 2, StartTimeout: quietTime}
 			l.place.node.Index, l.place.meeting = 1, absentLeader{}
 			_, err := l.meet(t.Context())
 			l.console.Say(err.Error())

@@ -33,7 +33,7 @@ func (o Order) spec() job.Spec {
 	if o.Ranks > 0 {
 		spec = job.NewSpec(job.Serve)
 	}
-	spec.Ranks, spec.Leader, spec.Nodes = o.Ranks, o.Leader, o.Size
+	spec.Gang().Ranks, spec.Leader, spec.Nodes = o.Ranks, o.Leader, o.Size
 	if o.Size > 0 {
 		spec.NodeRank = o.Rank
 	}

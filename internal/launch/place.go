@@ -6,9 +6,9 @@ import (
 	"fmt"
 	"os"
 	"strconv"
-	"strings"
 	"syscall"
 
+	"github.com/muster/muster/internal/framework"
 	"github.com/muster/muster/internal/host"
 	"github.com/muster/muster/internal/host/environ"
 	"github.com/muster/muster/internal/job"
@@ -19,14 +19,13 @@ import (
 
 // place is where this agent stands.
 type place struct {
-	node       job.Node
-	launch     string
-	oneMachine bool
-	meeting    Meeting
-	speaks     bool // false where the engine merges all agents' output, and the leader's agent speaks for them
-	warnings   []string
-	piped      bool // stdout looks like a terminal, but leads to the engine, and from there anywhere
-	hasty      bool // once a task has been killed, the engine drops the output that is on its way when the last one ends
+	node         job.Node
+	oneHost      bool
+	meeting      Meeting
+	speaks       bool // false where the engine merges all agents' output, and the leader's agent speaks for them
+	warnings     []string
+	fakeTerminal bool // stdout looks like a terminal, but leads to the engine, and from there anywhere
+	dropsOutput  bool // once a task has been killed, the engine drops the output that is on its way when the last one ends
 
 	env, engineEnv []string
 	engineMPI      bool
@@ -37,18 +36,18 @@ type place struct {
 func locate(o *Options) (p place, err error) {
 	spec := &o.Spec
 	env, nested := Environment()
-	placement, err := detect(*spec, env, nested || o.Meeting != nil || o.Owner != nil && spec.Mode != job.Join)
+	placement, err := detect(*spec, env, nested || o.Meeting != nil || o.Owner != nil && o.startsProcesses())
 	if err != nil {
 		return p, err
 	}
 	spec.Nodes, spec.NodeRank, spec.Leader = placement.Count, placement.Index, placement.Leader
-	if !nested && spec.Mode != job.Join && spec.Torchrun == nil {
-		if spec.MasterPort, err = masterPort(*spec, env); err != nil {
+	if o.startsProcesses() {
+		if err := framework.Prepare(spec, env, nested); err != nil {
 			return p, err
 		}
-	}
-	if spec.Ranks == 0 && spec.PerNode == "" && spec.Mode != job.Join {
-		spec.PerNode = placement.PerNode
+		if spec.Gang().Ranks == 0 && spec.PerNode == "" {
+			spec.PerNode = placement.PerNode
+		}
 	}
 
 	p.node = job.Node{Index: placement.Index, Slots: spec.Slots}
@@ -57,48 +56,32 @@ func locate(o *Options) (p place, err error) {
 		return p, err
 	}
 	if spec.Nodes > 1 {
-		p.node.Machine = host.ID()
+		p.node.HostID = host.ID()
 		if all, err := host.Bind("cores", 1); err == nil {
 			p.node.CPUs = fmt.Sprint(all[0])
 		}
 	} else if _, err := job.NewPlan(*spec, []job.Node{p.node}); err != nil {
 		return p, err
 	}
-	if p.launch = placement.Job; spec.Torchrun != nil && spec.Nodes > 1 {
-		p.node.Machine += " " + strconv.Itoa(os.Getpid())
-		if spec.ByName {
-			p.launch = spec.Torchrun.RunID
-		}
+	if spec.HostPerAgent {
+		p.node.HostID += " " + strconv.Itoa(os.Getpid())
 	}
+	spec.Launch = cmp.Or(spec.Launch, placement.Job)
 	p.speaks = p.node.Index == 0 || o.Meeting == nil && (placement.Engine == "" || placement.StartsPods())
-	p.oneMachine = placement.OneHost
-	p.piped = placement.FakesTerminal()
-	p.hasty = placement.DropsOutput() && spec.Mode != job.Join
-	if placement.OneGPUPerTask && p.node.Index == 0 && spec.Mode != job.Join {
+	p.oneHost = placement.OneHost
+	p.fakeTerminal = placement.FakesTerminal()
+	p.dropsOutput = placement.DropsOutput() && o.startsProcesses()
+	if placement.OneGPUPerTask && p.node.Index == 0 && o.startsProcesses() {
 		p.warnings = append(p.warnings, "the launcher gave each task one GPU, so LOCAL_RANK is no device index: use device 0")
 	}
 
 	p.engineEnv = environ.Without(env, proto.NotInherited...)
 	p.env, p.engineMPI = engine.WithoutLaunch(p.engineEnv), placement.MPI
-	if placement.PMIFD >= 0 && spec.Mode != job.Join {
+	if placement.PMIFD >= 0 && o.startsProcesses() {
 		p.enginePMI = os.NewFile(uintptr(placement.PMIFD), "PMI_FD")
 	}
 	p.meeting, err = chooseMeeting(o, placement)
 	return p, err
-}
-
-// masterPort is the user's choice for torch's store. Scripts often say --leader $MASTER_ADDR:$MASTER_PORT, and that
-// port is then the leader's.
-func masterPort(spec job.Spec, env []string) (int, error) {
-	text := environ.Get(env, "MASTER_PORT")
-	if text == "" || spec.Nodes > 1 && strings.HasSuffix(spec.Leader, ":"+text) {
-		return 0, nil
-	}
-	port, err := strconv.ParseUint(text, 10, 16)
-	if err != nil {
-		return 0, fmt.Errorf("MASTER_PORT=%s is not a port", text)
-	}
-	return int(port), nil
 }
 
 // detect asks the flags, then the engine, which agent this is.
@@ -109,7 +92,7 @@ func detect(spec job.Spec, env []string, ignoreEngine bool) (engine.Placement, e
 	case byHand:
 		p.Index = spec.NodeRank
 	case ignoreEngine:
-	case spec.Mode == job.Join:
+	case spec.Gang().Kind == job.External:
 		p, err = engine.DetectRank(env)
 		p.PMIFD = -1 // it is the program's, which may be using it
 	default:
@@ -133,7 +116,7 @@ func detect(spec job.Spec, env []string, ignoreEngine bool) (engine.Placement, e
 	if p.StartsPods() && p.Count == 0 { // the Pods of an Indexed Job are as often independent
 		return engine.Placement{Count: 1, PMIFD: -1}, nil
 	}
-	p.MPI = p.MPI && (spec.Ranks == 0 || spec.Ranks == p.Count)
+	p.MPI = p.MPI && (spec.Gang().Ranks == 0 || spec.Gang().Ranks == p.Count)
 	switch {
 	case p.Count == 0:
 		return p, fmt.Errorf("%s does not say how many agents it started: give that with --nodes", p.Engine)
@@ -153,7 +136,7 @@ func sealEngine() {
 	}
 }
 
-// PerNode is what --per-node comes to on this machine, or 0 if it is not given.
+// PerNode is what --per-node comes to on this host, or 0 if it is not given.
 func PerNode(wish string, env []string) (int, error) {
 	switch wish {
 	case "":

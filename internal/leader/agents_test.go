@@ -2,6 +2,8 @@ package leader
 
 import (
 	"context"
+	"fmt"
+	"log/slog"
 	"net"
 	"testing"
 
@@ -17,7 +19,7 @@ func TestAnAgentOfAnotherVersionIsNamedOnBothSides(t *testing.T) {
 	}
 	spec, secret := job.NewSpec(job.Run), []byte("secret")
 	spec.Nodes = 2
-	leader, own := Start(Config{Spec: spec, Host: "a", Listener: listener, Secret: func(wire.Role) ([]byte, error) { return secret, nil }})
+	leader, own := Start(Config{Spec: spec, Host: "a", Log: slog.New(slog.DiscardHandler), Listener: listener, Secret: func(wire.Role) ([]byte, error) { return secret, nil }})
 	defer leader.Wait()
 	defer own.Close()
 	own.Send(wire.Frame{Message: proto.Join{Version: wire.Version, Mode: job.Run, Nodes: 2}})
@@ -29,7 +31,7 @@ func TestAnAgentOfAnotherVersionIsNamedOnBothSides(t *testing.T) {
 	defer other.Close()
 	other.Send(wire.Frame{Message: proto.Join{Version: 0, Mode: job.Run, Nodes: 2, Node: job.Node{Index: 1, Host: "b"}}})
 
-	const want = "node 1 (b) has muster's protocol version 0, but node 0 (a) has 1"
+	want := fmt.Sprint("node 1 (b) has muster's protocol version 0, but node 0 (a) has ", wire.Version)
 	if f, err := other.Receive(); f.Message != (proto.Refused{Why: want}) {
 		t.Errorf("the agent got %+v, %v", f.Message, err)
 	}

@@ -3,237 +3,226 @@ package leader
 import (
 	"errors"
 	"fmt"
-	"slices"
 	"time"
 
 	"github.com/muster/muster/internal/job"
+	"github.com/muster/muster/internal/pool"
 	"github.com/muster/muster/internal/wire"
 	"github.com/muster/muster/internal/wire/proto"
 )
 
-const noAttempt = -1
+// What clients may make the leader hold. docs/limits.md lists these with the others.
+const (
+	maxClients     = 16 * job.MaxRanksPerNode // of one agent
+	maxInspections = 4                        // of one client
+)
 
 // client is one connection of a rank, a driver or a command, as its agent passes it on.
 type client struct {
-	id      uint64
-	seat    *seat
-	number  uint32 // the agent's name for it
-	rank    int    // negative if it is none
-	attempt int
-	gone    bool
+	job.Process // its Rank is job.Nobody unless it is one
+	id          pool.Client
+	conn        *conn
+	number      uint32 // the agent's name for it
+	gone        bool
 
-	waits     map[uint64]*wait // by call
-	waitBytes int              // what their keys take up
-	surveys   int              // its inspections that are under way
-	trusts    int              // the attempt whose workers it takes to be alive; noAttempt once a call has told it otherwise
-	tasks     map[uint64]*task // by call
-	staged    []wire.Frame
-	owed      map[uint64]debt // what it has yet to acknowledge
-	screen    *screen         // of a driver, once tasks have printed
-	lastOwe   uint64
-	peer      *client // to which all its frames go, after a Visit
-	visit     uint64  // the call of that Visit
-}
-
-// wait is a request that could not be answered at once.
-type wait struct {
-	client *client
-	call   uint64
-	since  time.Time
-	space  proto.Space
-	bytes  int // its part of the client's waitBytes
-	// ended, if set, is called when it is answered.
-	ended func()
-	// missing lists the keys that it still waits for; nil if it waits for something else.
-	missing func() []string
-	task    *task // in which it was made, if any
-	// withdraw undoes the request, and says what it was still waiting for.
-	withdraw func() proto.Error
+	waits       map[uint64]*wait // by call
+	waitBytes   int              // what their keys take up
+	inspections int              // that are under way
+	output      *outputMerger    // of a driver, once tasks have printed
+	execCall    uint64           // of its Exec
+	peer        *client          // to which all its frames go, after that
 }
 
 func (c *client) send(f wire.Frame) {
-	if f.Client = c.number; !c.gone {
-		c.seat.link.Send(f)
+	if !c.gone {
+		f.Client = c.number
+		c.conn.send(f)
 	}
 }
 
 func (c *client) reply(call uint64, message any) { c.send(wire.Frame{Message: message, Call: call}) }
 
-func (c *client) await(call uint64) *wait {
-	if c.waits == nil {
-		c.waits = map[uint64]*wait{}
+// ack replies with OK, in one message with the others to the same agent.
+func (l *Leader) ack(c *client, call uint64) {
+	if c.conn.isUser() {
+		c.reply(call, proto.OK{})
+		return
 	}
-	c.waits[call] = &wait{client: c, call: call, since: time.Now()}
-	return c.waits[call]
+	if c.conn.acks == nil {
+		l.acking = append(l.acking, c.conn)
+	}
+	c.conn.acks = append(c.conn.acks, proto.Call{Client: c.number, Number: call})
 }
 
-// answer replies, unless that has been done.
-func (w *wait) answer(message any, body *wire.Blob) {
-	if w.client.waits[w.call] == w {
-		delete(w.client.waits, w.call)
-		w.client.waitBytes -= w.bytes
-		if w.ended != nil {
-			w.ended()
-		}
-		w.client.send(wire.Frame{Message: message, Call: w.call, Body: body})
-	}
-}
-
-func (l *Leader) fromClient(s *seat, f wire.Frame) {
-	c := s.clients[f.Client]
+// fromClient handles a request that was made age ago.
+func (l *Leader) fromClient(from *conn, f wire.Frame, age time.Duration) {
+	c := from.clients[f.Client]
 	_, detaching := f.Message.(proto.Detach)
+	var err error
 	switch {
 	case c == nil && !detaching:
-		l.attach(s, f)
+		err = l.attach(from, f, age)
 	case c == nil:
 	case detaching:
 		l.detach(c)
 	case c.peer != nil:
 		c.peer.send(f)
 	default:
-		if err := l.serve(c, f); err != nil {
-			failure, known := errors.AsType[proto.Error](err)
-			if !known {
-				failure = proto.Refuse(err)
-			}
-			c.reply(f.Call, failure)
-		}
+		err = l.serve(c, f, time.Now().Add(-age))
+	}
+	if err != nil {
+		from.send(wire.Frame{Message: proto.AsError(err), Call: f.Call, Client: f.Client})
 	}
 }
 
-func (l *Leader) attach(s *seat, f wire.Frame) {
-	if len(s.clients) >= maxClients {
-		s.link.Send(wire.Frame{Message: proto.Refuse(fmt.Errorf("this agent has %d clients already", maxClients)), Call: f.Call, Client: f.Client})
-		return
+func (l *Leader) attach(from *conn, f wire.Frame, age time.Duration) error {
+	if len(from.clients) >= maxClients {
+		return fmt.Errorf("this agent has %d clients already", maxClients)
 	}
 	l.lastClient++
-	c := &client{id: l.lastClient, seat: s, number: f.Client, rank: job.Nobody, trusts: noAttempt}
+	c := &client{Process: job.Process{Rank: job.Nobody}, id: l.lastClient, conn: from, number: f.Client}
 	switch m := f.Message.(type) {
 	case proto.Hello:
 		if m.Version != wire.Version {
-			c.reply(f.Call, proto.Refuse(fmt.Errorf("this program speaks version %d of muster's protocol, and the job "+
-				"version %d: use one release of muster for both", m.Version, wire.Version)))
-			return
+			return fmt.Errorf("this program speaks version %d of muster's protocol, and the job "+
+				"version %d: use one release of muster for both", m.Version, wire.Version)
 		}
-		c.rank, c.attempt = m.Rank, m.Attempt
-		l.timeline.heardFrom(c.rank)
-		if c.rank >= 0 && l.plan.Size == 0 {
-			w := c.await(f.Call)
-			w.withdraw = func() proto.Error {
-				return proto.Error{Kind: proto.KindTimeout, Message: l.machine.Awaited(), Ranks: l.machine.Absent()}
-			}
-			l.unplaced = append(l.unplaced, func() { w.answer(l.place(c), nil) })
-		} else {
-			c.reply(f.Call, l.place(c))
+		if m.Rank >= 0 {
+			c.Process = job.Process{Role: l.Spec.Gang().Name, Rank: m.Rank, Incarnation: m.Attempt}
+			l.timeline.heardFrom(m.Rank, age)
 		}
-	case proto.Guest:
-		if c.peer = l.clients[m.Ticket]; c.peer == nil || c.peer.visit == 0 || c.peer.peer != nil {
+		l.greet(c, f.Call)
+	case proto.AgentStarted:
+		c.peer = l.clients[pool.Client(m.Ticket)]
+		if c.peer == nil || c.peer.execCall == 0 || c.peer.peer != nil {
 			c.reply(0, proto.Detach{})
-			return
+			return nil
 		}
 		c.peer.peer = c
-		c.peer.reply(c.peer.visit, proto.OK{})
+		c.peer.reply(c.peer.execCall, proto.OK{})
 	default:
-		c.reply(f.Call, proto.Refuse(errors.New("the first request must be Hello")))
-		return
+		return errors.New("the first request must be Hello")
 	}
-	s.clients[c.number], l.clients[c.id] = c, c
-	l.sayLastWord(c)
+	from.clients[c.number], l.clients[c.id] = c, c
+	l.tellVerdict(c)
+	return nil
 }
 
-// sayLastWord tells the verdict, once there is one, to a client that has no agent to do so.
-func (l *Leader) sayLastWord(c *client) {
-	if l.verdict != nil && c.seat.isUser() {
+func (l *Leader) greet(c *client, call uint64) {
+	switch {
+	case call == 0: // its agent has answered
+	case c.Rank != job.Nobody && l.plan.Size == 0:
+		w := c.await(call, time.Now())
+		w.withdraw = func() proto.Error {
+			return proto.Error{Kind: proto.KindTimeout, Message: l.lifecycle.Awaited(), Ranks: l.lifecycle.Absent()}
+		}
+		l.unplaced = append(l.unplaced, w)
+	default:
+		c.reply(call, l.place(c))
+	}
+}
+
+// tellVerdict does that, once there is one, for a client that has no agent to do it.
+func (l *Leader) tellVerdict(c *client) {
+	if l.verdict != nil && c.conn.isUser() {
 		c.reply(0, proto.Ended(*l.verdict))
 	}
 }
 
 func (l *Leader) place(c *client) proto.Place {
-	command := l.Spec.Program.Args
-	if l.Spec.Mode == job.Drive {
-		command = l.Spec.Driver.Args
-	}
 	return proto.Place{
-		Job: l.Job, Name: l.Spec.Name, Mode: l.Spec.Mode, Host: l.Host, Age: time.Since(l.started), Command: command,
-		Nodes: l.Spec.Nodes, Size: l.plan.Size, Rank: c.rank,
+		Job: l.Job, Name: l.Spec.Name, Mode: l.Spec.Mode, Host: l.Host, Age: time.Since(l.started), Command: l.Spec.Command(),
+		Nodes: l.Spec.Nodes, Size: l.plan.Size, Rank: c.Rank,
 	}
 }
 
 func (l *Leader) detach(c *client) {
 	c.gone = true
-	delete(c.seat.clients, c.number)
+	delete(c.conn.clients, c.number)
 	delete(l.clients, c.id)
-	l.waiting(c, proto.Waiting{})
+	l.attempt.noteCollective(c, proto.Waiting{})
 	for _, w := range c.waits {
 		w.answer(w.withdraw(), nil)
-	}
-	if watchers := l.attempt.watchers[c.rank]; watchers != nil {
-		l.attempt.watchers[c.rank] = slices.DeleteFunc(watchers, func(w *client) bool { return w == c })
 	}
 	if c.peer != nil {
 		c.peer.reply(0, proto.Detach{})
 	}
-	l.pool.driverLeft(c)
+	l.stepPool(pool.Detached{Client: c.id})
 }
 
 // serve handles a request. An error is its reply.
-func (l *Leader) serve(c *client, f wire.Frame) error {
-	_, cancels := f.Message.(proto.Cancel)
-	if !cancels && c.rank >= 0 && (c.attempt != l.attempt.number || c.rank >= l.plan.Size) {
-		return fmt.Errorf("the job has no rank %d of attempt %d now", c.rank, c.attempt)
+func (l *Leader) serve(c *client, f wire.Frame, since time.Time) error {
+	a := l.attempt
+	if _, cancels := f.Message.(proto.Cancel); cancels {
+		if w := c.waits[f.Call]; w != nil {
+			w.answer(w.withdraw(), nil)
+		} else if l.pool != nil {
+			l.stepPool(pool.Request{From: c.id, Call: f.Call, Message: f.Message})
+		}
+		return nil
 	}
-	if err := c.checkLimits(f); err != nil {
-		return err
+	if c.Rank != job.Nobody && !a.view.Has(c.Process) {
+		return fmt.Errorf("the job has no rank %d of attempt %d now", c.Rank, c.Incarnation)
 	}
 	switch m := f.Message.(type) {
 	case wire.TooLarge:
 		return m
-	case proto.Cancel:
-		if w := c.waits[f.Call]; w != nil {
-			w.answer(w.withdraw(), nil)
-		} else if t := c.tasks[f.Call]; t != nil {
-			l.pool.timeOut(t, "was interrupted")
-		}
+	case proto.Barrier:
+		return l.arrive(c, f.Call, m.Space, since)
 	case proto.StoreRequest:
 		return l.serveStore(c, f, m.In())
 	case proto.Locate:
-		peers := proto.Peers{Ports: l.Spec.Ports, Blocks: l.attempt.blocks}
-		if c.rank >= 0 {
-			peers.Key = l.attempt.key
+		peers := proto.Peers{Ports: l.Spec.Ports, Blocks: a.blocks}
+		if c.Rank != job.Nobody {
+			peers.Key = a.key
+		} else { // a pool may not have begun
+			peers.Blocks = l.blocks(l.addresses())
 		}
 		c.reply(f.Call, peers)
-	case proto.Watch:
-		if !slices.Contains(l.attempt.watchers[c.rank], c) {
-			l.attempt.watchers[c.rank] = append(l.attempt.watchers[c.rank], c)
-		}
-		if l.attempt.told > 0 {
-			c.reply(0, proto.Left{Ranks: l.attempt.gone[:l.attempt.told]})
-		}
-		c.reply(f.Call, proto.OK{})
 	case proto.Waiting:
-		l.waiting(c, m)
+		a.noteCollective(c, m)
+		l.abortVainWait(c)
 	case proto.Heartbeat:
-		l.attempt.watchdog.beats, l.attempt.watchdog.moved = true, true
+		a.watchdog.heartbeats, a.watchdog.moved = true, true
 	case proto.Advanced:
-		l.attempt.watchdog.moved = l.attempt.watchdog.moved || !l.attempt.watchdog.beats
+		a.watchdog.advanced()
 	case proto.Inspect:
-		only := c.seat
-		if !m.Own {
-			only = nil
-		}
-		c.surveys++
-		l.inspect(m.Depth, only, func(s sight) { c.surveys--; c.reply(f.Call, s.Status) })
+		return l.serveInspect(c, f.Call, m)
 	case proto.Stop:
 		l.step(job.StopAsked{Now: m.Now})
-	case proto.Visit:
-		host := l.seats[m.Node]
-		if host == nil || l.Spec.Mode == job.Join {
-			return fmt.Errorf("node %d of the job cannot start processes", m.Node)
-		}
-		c.visit = f.Call
-		host.send(proto.Host{Ticket: c.id})
+	case proto.Exec:
+		return l.exec(c, f.Call, m.Node)
 	default:
-		return l.pool.request(c, f)
+		return l.servePool(c, f)
 	}
+	return nil
+}
+
+func (l *Leader) serveInspect(c *client, call uint64, m proto.Inspect) error {
+	if c.inspections >= maxInspections {
+		return fmt.Errorf("%d inspections of this client are under way already", maxInspections)
+	}
+	var only *conn
+	if m.Own {
+		only = c.conn
+	}
+	c.inspections++
+	l.inspect(m.Depth, only, func(s snapshot) {
+		c.inspections--
+		c.reply(call, s.public())
+	})
+	return nil
+}
+
+func (l *Leader) exec(c *client, call uint64, node int) error {
+	agent := l.agents[node]
+	switch {
+	case c.execCall != 0 || call == 0:
+		return errors.New("a client may start one agent")
+	case agent == nil || l.Spec.Gang().Kind == job.External:
+		return fmt.Errorf("node %d of the job cannot start processes", node)
+	}
+	c.execCall = call
+	agent.tell(proto.StartAgent{Ticket: uint64(c.id)})
 	return nil
 }

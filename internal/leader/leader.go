@@ -1,5 +1,6 @@
-// Package leader holds what a job has only one of: its state machine, its members, its store and the order of its
-// tasks. It starts no process. Every agent, the one in the same process too, reaches it through messages.
+// Package leader holds what a job has only one of. It drives the two state machines, the job's (package lifecycle)
+// and the pool's (package pool), keeps the store, and moves frames. It decides nothing, and starts no process. Every
+// agent, the one in the same process too, reaches it through messages.
 //
 // All state belongs to one loop. Each link has a goroutine that posts its frames there, and sending never blocks,
 // so no peer can hold the leader up.
@@ -7,26 +8,29 @@ package leader
 
 import (
 	"context"
+	"log/slog"
 	"net"
 	"time"
 
 	"github.com/muster/muster/internal/job"
+	"github.com/muster/muster/internal/job/lifecycle"
 	"github.com/muster/muster/internal/loop"
+	"github.com/muster/muster/internal/pool"
 	"github.com/muster/muster/internal/wire"
 	"github.com/muster/muster/internal/wire/proto"
 )
 
-// farewellTime is how long the leader waits for agents to hang up after the verdict.
-const farewellTime = 2 * time.Second
+// goodbyeTime is how long the leader waits for agents to hang up after the verdict.
+const goodbyeTime = 2 * time.Second
 
 // Config is what a leader starts with.
 type Config struct {
 	Spec     job.Spec
 	Job      string       // the id
 	Host     string       //
-	Launch   string       // the engine's name for this launch, if it has one
 	Listener net.Listener // for the other agents; nil if there are none
 	Secret   func(wire.Role) ([]byte, error)
+	Log      *slog.Logger
 }
 
 // Leader leads one job.
@@ -36,25 +40,24 @@ type Leader struct {
 	done    chan struct{}
 	started time.Time
 
-	machine  *job.Machine
-	events   []job.Event // the first is being handled
-	alarm    *time.Timer
-	deadline time.Time
+	lifecycle *lifecycle.Machine
+	pool      *pool.Machine // nil unless the gang is one
+	events    []job.Event   // for the lifecycle; the first is being handled
+	alarm     *time.Timer
+	deadline  time.Time
 
-	seats   map[int]*seat
-	plan    job.Plan // its Size is 0 until all have joined
-	attempt *attempt
-	pool    *pool
-	patrol  patrol
-	verdict *job.Verdict
+	agents     map[int]*conn // by node
+	acking     []*conn       // that have acknowledgements to be sent
+	clients    map[pool.Client]*client
+	lastClient pool.Client
+	unplaced   []*wait // the Hellos of ranks that came before the first view
 
-	timeline   timeline
-	surveys    map[uint64]*survey
-	lastSurvey uint64
-
-	clients    map[uint64]*client
-	lastClient uint64
-	unplaced   []func() // answers to the ranks that came before the plan
+	plan     job.Plan // its Size is 0 until all have joined
+	attempt  *attempt
+	verdict  *job.Verdict
+	probes   probes
+	stalls   stallMonitor
+	timeline timeline
 }
 
 // Start runs a leader, and returns the link for the agent in this process.
@@ -62,12 +65,18 @@ func Start(config Config) (*Leader, wire.Link) {
 	now := time.Now()
 	l := &Leader{
 		Config: config, loop: loop.New(), done: make(chan struct{}), started: now,
-		machine: job.NewMachine(config.Spec, now),
-		seats:   map[int]*seat{}, clients: map[uint64]*client{}, surveys: map[uint64]*survey{},
+		lifecycle: lifecycle.New(config.Spec, config.Log, now),
+		agents:    map[int]*conn{}, clients: map[pool.Client]*client{}, probes: probes{open: map[uint64]*probe{}},
 	}
-	l.attempt, l.pool = newAttempt(0), newPool(l)
-	l.alarm = l.loop.After(patrolInterval, func() { l.deadline = time.Time{}; l.step(job.Tick{}) })
-	l.loop.After(patrolInterval, l.goOnPatrol)
+	l.attempt, l.stalls = newAttempt(&l.timeline), stallMonitor{Leader: l, said: map[string]bool{}, lingering: map[job.Process]bool{}}
+	if gang := l.Spec.Gang(); gang.Kind == job.Workers {
+		l.pool = pool.New(pool.Config{
+			Job: l.Job, Role: *gang, FailGrace: l.Spec.FailGrace, Log: l.Log, Awaited: l.lifecycle.Awaited, CanRestart: l.canRestart,
+		})
+	}
+	l.deadline = now.Add(checkInterval)
+	l.alarm = l.loop.After(checkInterval, l.tick)
+	l.loop.After(checkInterval, l.stalls.check)
 	ours, theirs := wire.Pipe()
 	go l.serveAgent(ours)
 	go l.run()
@@ -80,19 +89,19 @@ func (l *Leader) run() {
 	l.alarm.Stop()
 	l.attempt.close()
 	l.timeline.Close()
-	l.pool.dropTasks()
-	for _, s := range l.seats {
-		s.link.Close()
+	l.stepPool(job.End{})
+	for _, agent := range l.agents {
+		agent.link.Close()
 	}
 	for _, c := range l.clients {
-		c.seat.link.Close()
+		c.conn.link.Close()
 	}
-	ctx, cancel := context.WithTimeout(context.Background(), farewellTime)
+	ctx, cancel := context.WithTimeout(context.Background(), goodbyeTime)
 	defer cancel()
-	for _, c := range l.clients { // without its last word, a user would take the leader for lost
-		if conn, remote := c.seat.link.(*wire.Conn); remote && c.seat.isUser() {
+	for _, c := range l.clients { // without the verdict, a user would take the leader for lost
+		if link, remote := c.conn.link.(*wire.Conn); remote && c.conn.isUser() {
 			select {
-			case <-conn.Done():
+			case <-link.Done():
 			case <-ctx.Done():
 			}
 		}
@@ -102,61 +111,89 @@ func (l *Leader) run() {
 // Wait returns when the leader has ended.
 func (l *Leader) Wait() { <-l.done }
 
-// step feeds the machine. An action may cause another event, which then waits its turn.
+// step feeds the job's machine. An action may cause another event, which then waits its turn.
 func (l *Leader) step(event job.Event) {
-	if l.events = append(l.events, event); len(l.events) > 1 {
+	l.events = append(l.events, event)
+	if len(l.events) > 1 {
 		return
 	}
 	for ; len(l.events) > 0; l.events = l.events[1:] {
-		for _, action := range l.machine.Step(time.Now(), l.events[0]) {
+		for _, action := range l.lifecycle.Step(time.Now(), l.events[0]) {
 			l.act(action)
 		}
 	}
-	if next := l.machine.Deadline(); !next.IsZero() && !next.Equal(l.deadline) {
-		l.deadline = next
-		l.alarm.Reset(time.Until(next))
+	l.wakeBy(l.lifecycle.Deadline())
+}
+
+// wakeBy only ever brings the alarm forward. A tick that comes too early does no harm.
+func (l *Leader) wakeBy(deadline time.Time) {
+	if !deadline.IsZero() && (l.deadline.IsZero() || deadline.Before(l.deadline)) {
+		l.deadline = deadline
+		l.alarm.Reset(time.Until(deadline))
 	}
+}
+
+func (l *Leader) tick() {
+	l.deadline = time.Time{}
+	if next := l.lifecycle.Deadline(); next.IsZero() || next.After(time.Now()) {
+		l.wakeBy(next)
+	} else {
+		l.step(job.Tick{})
+	}
+	l.stepPool(job.Tick{})
 }
 
 func (l *Leader) act(action job.Action) {
 	switch a := action.(type) {
 	case job.Planned:
-		l.planned(a.Plan)
+		l.plan = a.Plan
+		l.timeline.open(l)
+		l.stepPool(a)
 	case job.Start:
-		l.startAttempt(a.Attempt)
-	case job.StartDriver:
-		l.seats[0].send(a)
+		l.start(a)
+	case job.Signal:
+		l.sendToRole(a.Role, a)
+	case job.Dismiss:
+		l.sendToRole(a.Role, a)
+	case job.Clear:
+		if a.Role == l.Spec.Gang().Name {
+			l.stepPool(a)
+		}
+		l.sendToRole(a.Role, a)
+	case job.Hurry:
+		l.broadcast(a)
 	case job.Gone:
 		l.gone(a.Exit)
-	case job.Serving:
-		l.pool.serve()
-	case job.Broken:
-		l.pool.broke(a.Cause)
-	case job.Drain:
-		l.pool.drain()
-	case job.End:
-		l.end(a.Verdict)
-	case job.Notice:
+	case job.Serving, job.Broken, job.Drain:
+		l.stepPool(a)
+	case job.Notice, job.Record:
 		l.announce(a)
-	case job.Clear:
-		l.pool.stopWaitingForDrivers()
-		l.broadcast(a)
-	default:
-		l.broadcast(a)
+	case job.End:
+		l.stepPool(a)
+		l.end(a.Verdict)
 	}
 }
 
 func (l *Leader) broadcast(message any) {
-	for _, s := range l.seats {
-		s.send(message)
+	for _, agent := range l.agents {
+		agent.tell(message)
+	}
+}
+
+// sendToRole reaches the agents that have a part in a role.
+func (l *Leader) sendToRole(name string, message any) {
+	if l.Spec.Role(name).IsGang() {
+		l.broadcast(message)
+	} else {
+		l.agents[0].tell(message)
 	}
 }
 
 // announce sends what is for the user to the agents that print it.
 func (l *Leader) announce(message any) {
-	for _, s := range l.seats {
-		if s.join.Speaks {
-			s.send(message)
+	for _, agent := range l.agents {
+		if agent.join.Speaks {
+			agent.tell(message)
 		}
 	}
 }
@@ -167,52 +204,65 @@ func (l *Leader) notice(lines ...string) { l.announce(job.Notice{Lines: lines}) 
 // and the verdict must be printed by then.
 func (l *Leader) end(v job.Verdict) {
 	l.verdict = &v
-	l.closeTimeline(v)
+	if err := l.timeline.finish(v); err != nil {
+		l.notice("the trace is not whole: " + err.Error())
+	}
 	if l.Listener != nil {
 		l.Listener.Close()
 	}
 	for _, c := range l.clients {
-		l.sayLastWord(c)
+		l.tellVerdict(c)
 	}
-	if own := l.seats[0]; own != nil {
-		own.farewell(v)
-		l.loop.After(farewellTime, l.dismissAgents)
+	if own := l.agents[0]; own != nil {
+		own.sayGoodbye(v)
+		l.loop.After(goodbyeTime, l.dismissAgents)
 	} else {
 		l.dismissAgents()
 	}
 }
 
 func (l *Leader) dismissAgents() {
-	for _, s := range l.seats {
-		s.farewell(*l.verdict)
+	for _, agent := range l.agents {
+		agent.sayGoodbye(*l.verdict)
 	}
-	if len(l.seats) == 0 {
+	if len(l.agents) == 0 {
 		l.loop.Stop()
 	}
-	l.loop.After(farewellTime, l.loop.Stop)
+	l.loop.After(goodbyeTime, l.loop.Stop)
 }
 
-func (l *Leader) fromAgent(s *seat, f wire.Frame) {
+// receive handles a frame from an agent, or from a user on another host.
+func (l *Leader) receive(from *conn, f wire.Frame) {
+	defer l.sendAcks()
 	defer f.Body.Release()
 	if f.Client != 0 {
-		l.fromClient(s, f)
+		l.fromClient(from, f, 0)
 		return
 	}
-	if !l.credible(s, f.Message) {
+	if !l.speaksFor(from, f.Message) {
 		return
 	}
 	switch m := f.Message.(type) {
+	case proto.Batch:
+		for _, request := range m.Requests {
+			l.fromClient(from, request.Frame(), request.Age)
+		}
+	case proto.Watch:
+		l.attempt.watch(from)
+	case proto.Probed:
+		l.probes.answered(from, f.Call, m)
+	case job.Notice:
+		l.announce(m)
+	case job.Raised:
+		l.step(m)
+		l.stalls.raised(from, m.Process)
 	case job.Exited:
 		l.step(m)
-		if l.Spec.Mode == job.Join && l.verdict == nil { // that agent's only rank has left, and so does it
-			s.farewell(job.Verdict{Reason: job.ReasonOK})
-			l.vacate(s)
+		if l.Spec.Gang().Kind == job.External && l.verdict == nil { // that agent's only rank has left, and so does it
+			from.sayGoodbye(job.Verdict{Reason: job.ReasonOK})
+			l.remove(from)
 		}
 	case job.Event:
 		l.step(m)
-	case proto.Probed:
-		l.probed(s, f.Call, m)
-	case job.Notice:
-		l.announce(m)
 	}
 }

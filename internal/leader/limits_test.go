@@ -6,6 +6,7 @@ import (
 	"testing"
 
 	"github.com/muster/muster/internal/job"
+	"github.com/muster/muster/internal/pool"
 	"github.com/muster/muster/internal/store"
 	"github.com/muster/muster/internal/wire"
 	"github.com/muster/muster/internal/wire/proto"
@@ -30,10 +31,10 @@ func TestTheFirstRequestPastALimitIsRefused(t *testing.T) {
 		{0, numbered(proto.Wait{Keys: slices.Repeat([][]byte{longest}, maxWaitBytes/len(longest))}), "more than 268435456 bytes"},
 		{proto.MaxTasks, numbered(proto.Submit{}), "4096 tasks of this driver"},
 		{1, repeated(proto.Submit{}), "still unanswered"},
-		{maxSurveys, numbered(proto.Inspect{Depth: proto.Stacks}), "4 inspections"},
-		{1, numbered(proto.Visit{}), "one visit"},
+		{maxInspections, numbered(proto.Inspect{Depth: proto.Stacks}), "4 inspections"},
+		{1, numbered(proto.Exec{}), "one agent"},
 		{0, numbered(wire.TooLarge{Name: "Wait", Bytes: 1 << 30}), "Wait has 1073741824 bytes"},
-		{debtsPerRank * stageRanks, func(i int) wire.Frame {
+		{pool.MaxUnackedPerRank * stageRanks, func(i int) wire.Frame {
 			return wire.Frame{Message: proto.Output{Driver: driverClient}, Call: uint64(i + 2), Client: 1, Body: wire.Bytes([]byte("\n"))}
 		}, "yet to acknowledge 64 messages"},
 		{maxClients - 3, func(i int) wire.Frame {
@@ -67,7 +68,7 @@ func firstRefusal(frames []wire.Frame) string {
 func TestTasksOfDriversThatHaveLeftCount(t *testing.T) {
 	onStage(t, job.Serve, func(s *stage) {
 		var frames []wire.Frame
-		for driver := range uint32(maxPoolTasks / proto.MaxTasks) {
+		for driver := range uint32(16) {
 			frames = append(frames, wire.Frame{Message: proto.Hello{Version: wire.Version, Rank: job.Nobody}, Client: 10 + driver})
 			for call := range uint64(proto.MaxTasks) {
 				frames = append(frames, wire.Frame{Message: proto.Submit{Ranks: job.RankSet{0}}, Call: call + 1, Client: 10 + driver})
@@ -85,35 +86,37 @@ func TestTasksOfDriversThatHaveLeftCount(t *testing.T) {
 
 func TestWhatIsAnsweredOrRepeatedIsNotKept(t *testing.T) {
 	onStage(t, job.Serve, func(s *stage) {
-		s.ask(driverClient, 2, proto.Open{Worker: job.Command{Args: []string{"w"}}, Restart: true})
+		s.ask(driverClient, 2, proto.Get{})
 		s.ask(driverClient, 3, proto.Wait{Keys: [][]byte{{1}, {2}}})
 		for call := range uint64(2) {
 			s.ask(driverClient, call+2, proto.Cancel{})
-			s.ask(driverClient, 4, proto.Watch{})
 		}
 		c := s.clients[driverClient]
-		if watchers := s.attempt.watchers[job.Nobody]; c.waitBytes != 0 || len(s.pool.openers) != 0 || len(watchers) != 1 {
-			t.Errorf("%d bytes of keys, %d openers and %d watchers", c.waitBytes, len(s.pool.openers), len(watchers))
+		if c.waitBytes != 0 || len(c.waits) != 0 || s.attempt.countKeyWaits() != 0 {
+			t.Errorf("%d bytes of keys, and %d waits", c.waitBytes, len(c.waits))
 		}
 	})
 }
 
 func TestAnAgentSpeaksOnlyForItsOwnRanks(t *testing.T) {
 	onStage(t, job.Run, func(s *stage) {
-		for _, rank := range []int{0, job.Driver, job.Sidecar, -9, stageRanks} {
-			if s.say(1, wire.Frame{Message: job.Exited{Exit: job.Exit{Rank: rank, Code: 1}}}); s.ending() != nil {
-				t.Errorf("node 1 ended the job in the name of rank %d", rank)
+		successor := job.Process{Role: job.GangName, Rank: 2, Incarnation: 1}
+		for _, p := range []job.Process{ofGang(0), driver, ofGang(job.Nobody), ofGang(-9), ofGang(stageRanks), successor} {
+			s.say(1, wire.Frame{Message: job.Exited{Exit: job.Exit{Process: p, Code: 1}}})
+			if s.ending() != nil {
+				t.Errorf("node 1 ended the job in the name of %+v", p)
 			}
 		}
-		if s.say(1, wire.Frame{Message: job.Exited{Exit: job.Exit{Rank: 2, Code: 1}}}); s.ending() == nil {
+		s.say(1, wire.Frame{Message: job.Exited{Exit: job.Exit{Process: ofGang(2), Code: 1}}})
+		if s.ending() == nil {
 			t.Error("it was not believed about its own")
 		}
 	})
 }
 
-func TestAGuestCannotTakeOverAClientThatAskedForNoVisit(t *testing.T) {
+func TestAStartedAgentCannotTakeOverAClientThatAskedForNone(t *testing.T) {
 	onStage(t, job.Run, func(s *stage) {
-		s.ask(10, 0, proto.Guest{Ticket: driverClient})
+		s.ask(10, 0, proto.AgentStarted{Ticket: driverClient})
 		if reply := s.ask(driverClient, 2, proto.Add{Delta: 1}); reply != (proto.Sum{Value: 1}) {
 			t.Errorf("got %+v", reply)
 		}

@@ -7,104 +7,113 @@ import (
 	"time"
 
 	"github.com/muster/muster/internal/host/output"
+	"github.com/muster/muster/internal/pool"
 	"github.com/muster/muster/internal/wire"
 	"github.com/muster/muster/internal/wire/proto"
 )
 
-// floorPoll is how often text that waits for another agent's line looks whether that has run out of time.
-const floorPoll = 30 * time.Millisecond
+// linePoll is how often text that waits for another agent's line looks whether that has run out of time.
+const linePoll = 30 * time.Millisecond
 
-// screen keeps the lines of different agents apart at a driver, as each agent does those of its ranks.
-type screen struct {
+// outputMerger keeps the lines of different agents apart at a driver, as each agent does those of its ranks.
+type outputMerger struct {
 	console *output.Console
-	shown   bytes.Buffer       // what the console has made of the latest text
-	voices  map[speaker]*voice // of those in the middle of a line
+	merged  bytes.Buffer           // what the console has made of the latest text
+	lines   map[source]*sourceLine // of those in the middle of one
 	waiting []piece
 	polling bool
 }
 
-type speaker struct {
+type source struct {
 	agent  *client
-	source uint64
+	number uint64
 	stderr bool
 }
 
-type voice struct {
+type sourceLine struct {
 	*output.Writer
-	yielded bool
+	released bool
 }
 
-// piece is one Output. An empty one tells that the speaker's unfinished line will not go on.
+// piece is one Output. An empty one tells that its source's unfinished line will not go on.
 type piece struct {
-	speaker
+	source
 	call uint64
 	text []byte
 }
 
-func newScreen() *screen {
-	s := &screen{voices: map[speaker]*voice{}}
-	s.console = output.NewConsole(&s.shown, &s.shown, output.Traits{}, nil)
-	return s
+func newOutputMerger() *outputMerger {
+	m := &outputMerger{lines: map[source]*sourceLine{}}
+	m.console = output.NewConsole(&m.merged, &m.merged, output.Traits{}, nil)
+	return m
 }
 
-func (s *screen) voice(of speaker) *voice {
-	if s.voices[of] == nil {
-		sink := s.console.Out
+func (m *outputMerger) line(of source) *sourceLine {
+	if m.lines[of] == nil {
+		sink := m.console.Out
 		if of.stderr {
-			sink = s.console.Err
+			sink = m.console.Err
 		}
-		s.voices[of] = &voice{Writer: sink.Plain()}
+		m.lines[of] = &sourceLine{Writer: sink.Plain()}
 	}
-	return s.voices[of]
+	return m.lines[of]
 }
 
-func (p *pool) passOutput(c *client, f wire.Frame, m proto.Output) error {
-	driver := p.l.clients[m.Driver]
-	if driver == nil {
-		return errUnwanted
+// merge returns the text to pass on for a piece, or nil if there is none or it is not wanted.
+func (m *outputMerger) merge(p piece, wanted bool) []byte {
+	line := m.line(p.source)
+	line.released = !wanted || len(p.text) == 0
+	if line.released {
+		line.ReleaseLine()
+		return nil
 	}
-	if driver.screen == nil {
-		driver.screen = newScreen()
+	line.Write(p.text)
+	maps.DeleteFunc(m.lines, func(of source, other *sourceLine) bool { // their lines have now ended, or been broken off
+		return of.stderr == p.stderr && other.released || other == line && p.text[len(p.text)-1] == '\n'
+	})
+	defer m.merged.Reset()
+	return append([]byte{}, m.merged.Bytes()...)
+}
+
+func (l *Leader) mergeOutput(agent *client, f wire.Frame, m proto.Output) error {
+	driver := l.clients[pool.Client(m.Driver)]
+	if driver == nil {
+		return pool.ErrUnwanted
+	}
+	if driver.output == nil {
+		driver.output = newOutputMerger()
 	}
 	text, err := f.Body.Read()
-	if err != nil || len(driver.screen.waiting) >= debtsPerRank*len(p.lanes) {
-		return errUnwanted
+	if err != nil || len(driver.output.waiting) >= pool.MaxUnackedPerRank*l.plan.Size {
+		return pool.ErrUnwanted
 	}
-	driver.screen.waiting = append(driver.screen.waiting, piece{speaker{c, m.Source, m.Stderr}, f.Call, text})
-	p.showWaiting(driver)
+	driver.output.waiting = append(driver.output.waiting, piece{source{agent, m.Source, m.Stderr}, f.Call, text})
+	l.passOutput(driver)
 	return nil
 }
 
-// showWaiting passes on, oldest first, the pieces that need not wait for the end of another's line.
-func (p *pool) showWaiting(driver *client) {
-	s := driver.screen
-	for i := 0; i < len(s.waiting); i++ {
-		next := s.waiting[i]
-		wanted := !driver.gone && p.l.machine.Running()
-		if wanted && len(next.text) > 0 && s.voice(next.speaker).MustWait() {
+// passOutput passes on, oldest first, the pieces that need not wait for the end of another's line.
+func (l *Leader) passOutput(driver *client) {
+	m := driver.output
+	for i := 0; i < len(m.waiting); i++ {
+		next := m.waiting[i]
+		wanted := !driver.gone && l.lifecycle.Running()
+		if wanted && len(next.text) > 0 && m.line(next.source).MustWait() {
 			continue
 		}
-		s.waiting, i = slices.Delete(s.waiting, i, i+1), -1 // it may free the floor for an older one
-		if err := p.show(driver, next, wanted); err != nil {
-			next.agent.reply(next.call, proto.Refuse(err))
+		m.waiting, i = slices.Delete(m.waiting, i, i+1), -1 // it may end the line that an older one waits for
+		if text := m.merge(next, wanted); text != nil {
+			message := proto.Output{Driver: uint64(driver.id), Stderr: next.stderr}
+			l.stepPool(pool.Request{From: next.agent.id, Call: next.call, Message: message, Body: wire.Bytes(text)})
+		} else { // so the job's own output, which may have the start of the line, hears of it too
+			next.agent.reply(next.call, proto.Refuse(pool.ErrUnwanted))
 		}
 	}
-	if len(s.waiting) > 0 && !s.polling {
-		s.polling = true
-		p.l.loop.After(floorPoll, func() { s.polling = false; p.showWaiting(driver) })
+	if len(m.waiting) > 0 && !m.polling {
+		m.polling = true
+		l.loop.After(linePoll, func() {
+			m.polling = false
+			l.passOutput(driver)
+		})
 	}
-}
-
-func (p *pool) show(driver *client, next piece, wanted bool) error {
-	s, v := driver.screen, driver.screen.voice(next.speaker)
-	if v.yielded = !wanted || len(next.text) == 0; v.yielded {
-		v.ReleaseLine()
-		return errUnwanted // so the job's own output, which may have the start of the line, hears of it too
-	}
-	v.Write(next.text)
-	maps.DeleteFunc(s.voices, func(of speaker, other *voice) bool { // their lines have now ended, or been broken off
-		return of.stderr == next.stderr && other.yielded || other == v && next.text[len(next.text)-1] == '\n'
-	})
-	defer s.shown.Reset()
-	return p.owe(driver, debt{creditor: next.agent, call: next.call}, proto.Output{Stderr: next.stderr}, wire.Bytes(bytes.Clone(s.shown.Bytes())))
 }

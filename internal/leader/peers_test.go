@@ -1,6 +1,7 @@
 package leader
 
 import (
+	"log/slog"
 	"slices"
 	"sync"
 	"testing"
@@ -16,7 +17,7 @@ import (
 // A stage is a leader whose two agents, of two ranks each, are played by the test. It runs under synctest.
 type stage struct {
 	*Leader
-	agents [2]wire.Link
+	links [2]wire.Link
 
 	mu    sync.Mutex
 	heard [2][]wire.Frame
@@ -28,16 +29,16 @@ const stageRanks, driverClient = 4, 5
 func onStage(t *testing.T, mode job.Mode, play func(*stage)) {
 	synctest.Test(t, func(*testing.T) {
 		s, spec := new(stage), job.NewSpec(mode)
-		spec.Nodes, spec.Ranks, spec.Program.Args = 2, stageRanks, []string{"program"}
+		spec.Nodes, spec.Gang().Ranks, spec.Gang().Command.Args = 2, stageRanks, []string{"program"}
 		spec.Frameworks = []string{framework.TensorRT} // which needs no port
 		if mode == job.Drive {
-			spec.Driver.Args = []string{"driver"}
+			spec.Role(job.DriverName).Command.Args = []string{"driver"}
 		}
-		s.Leader, s.agents[0] = Start(Config{Spec: spec})
+		s.Leader, s.links[0] = Start(Config{Spec: spec, Log: slog.New(slog.DiscardHandler)})
 		ours, theirs := wire.Pipe()
-		s.agents[1] = theirs
+		s.links[1] = theirs
 		go s.serveAgent(ours)
-		for node, link := range s.agents {
+		for node, link := range s.links {
 			go wire.Serve(link, func(f wire.Frame) {
 				s.mu.Lock()
 				defer s.mu.Unlock()
@@ -47,15 +48,16 @@ func onStage(t *testing.T, mode job.Mode, play func(*stage)) {
 		}
 		for rank := range stageRanks {
 			s.ask(uint32(rank+1), 1, proto.Hello{Version: wire.Version, Rank: rank})
-			if mode.Pool() {
+			if spec.Gang().Kind == job.Workers {
 				s.ask(uint32(rank+1), 0, proto.Enlist{})
 			}
 		}
 		s.ask(driverClient, 1, proto.Hello{Version: wire.Version, Rank: job.Nobody})
+		s.ask(driverClient, 1, proto.Open{Worker: job.Command{Args: []string{"w"}}})
 
 		play(s)
 
-		s.agents[0].Close()
+		s.links[0].Close()
 		s.Wait()
 		time.Sleep(time.Hour) // for the timers that are left
 	})
@@ -77,7 +79,7 @@ func (s *stage) ended() bool {
 func (s *stage) say(node int, frames ...wire.Frame) []wire.Frame {
 	before := len(s.heardBy(node))
 	for _, f := range frames {
-		s.agents[node].Send(f)
+		s.links[node].Send(f)
 	}
 	return s.heardBy(node)[before:]
 }
@@ -89,12 +91,30 @@ func (s *stage) ask(client uint32, call uint64, request any) any {
 		node = 1
 	}
 	for _, f := range s.say(node, wire.Frame{Message: request, Call: call, Client: client}) {
+		if acks, _ := f.Message.(proto.Acks); slices.Contains(acks.Calls, proto.Call{Client: client, Number: call}) {
+			return proto.OK{}
+		}
 		if f.Client == client && f.Call == call {
 			return f.Message
 		}
 	}
 	return nil
 }
+
+// stopped is the exit of a rank of the latest attempt, which was told to end.
+func (s *stage) stopped(rank int) job.Exited {
+	exit := job.Exit{Process: ofGang(rank), Stopped: true}
+	for _, f := range s.heardBy(0) {
+		if view, isView := f.Message.(job.LocalView); isView && view.Role == job.GangName {
+			exit.Incarnation = view.Attempt
+		}
+	}
+	return job.Exited{Exit: exit}
+}
+
+func ofGang(rank int) job.Process { return job.Process{Role: job.GangName, Rank: rank} }
+
+var driver = job.Process{Role: job.DriverName, Rank: job.Nobody}
 
 // ending returns the first order to end the ranks, or the job.
 func (s *stage) ending() any {
@@ -116,7 +136,7 @@ func requests(n int) []any {
 		proto.Cancel{}, proto.Get{Space: space, Key: key}, proto.Set{Space: space, Key: key}, proto.Add{Key: key, Delta: int64(n)},
 		proto.Wait{Keys: [][]byte{key, {0}}}, proto.Barrier{Space: space}, proto.Locate{}, proto.Watch{}, proto.Heartbeat{},
 		proto.Waiting{What: "a call", Ranks: ranks}, proto.Waiting{}, proto.Inspect{Depth: proto.Depth(n), Own: n&1 == 0},
-		proto.Visit{Node: n}, proto.Guest{Ticket: uint64(n)}, proto.Open{Worker: job.Command{Args: []string{"w"}}, Size: n},
+		proto.Exec{Node: n}, proto.AgentStarted{Ticket: uint64(n)}, proto.Open{Worker: job.Command{Args: []string{"w"}}, Size: n},
 		proto.Enlist{}, proto.Stage{}, proto.Submit{Ranks: ranks, Gather: n&1 == 0, Timeout: time.Duration(n) * time.Second},
 		proto.Withdraw{Task: uint64(n)}, proto.Result{}, proto.Result{Error: "failed"}, proto.Result{Error: "lost rank 1, which has left"},
 		proto.Item{Task: uint64(n)}, proto.Output{Driver: uint64(n)}, proto.OK{}, job.StopAsked{}, job.Exited{},
@@ -125,11 +145,12 @@ func requests(n int) []any {
 
 // events are what an agent may say, and the requests that end ranks.
 func events(n int) []any {
-	exit := job.Exit{Rank: n, Code: n & 1, Stopped: n&2 == 0}
+	exit := job.Exit{Process: ofGang(n), Code: n & 1, Stopped: n&2 == 0}
 	return []any{
-		job.Exited{Exit: exit}, job.Exited{Exit: job.Exit{Rank: n, Code: 1}}, job.Raised{Rank: n},
-		job.Cleared{Node: n & 1, Exits: []job.Exit{exit}}, job.Signalled{Signal: 15, Again: n == 0}, job.Failed{ExitCode: n},
-		job.OutputLost{}, job.StopAsked{Now: n == 0}, job.Notice{}, proto.Probed{}, proto.Join{},
+		job.Exited{Exit: exit}, job.Exited{Exit: job.Exit{Process: ofGang(n), Code: 1}}, job.Raised{Process: ofGang(n)},
+		job.Cleared{Role: job.GangName, Node: n & 1, Exits: []job.Exit{exit}}, job.Signalled{Signal: 15, Again: n == 0}, job.Failed{ExitCode: n},
+		job.OutputLost{}, job.StopAsked{Now: n == 0}, job.Notice{}, proto.Probed{}, proto.Join{}, proto.Watch{},
+		proto.Batch{Requests: []proto.Batched{{Call: proto.Call{Client: uint32(n), Number: 1}, Barrier: &proto.Barrier{}}, {}}},
 	}
 }
 
@@ -161,7 +182,7 @@ func FuzzPeers(f *testing.F) {
 				case who == restart:
 					s.ask(driverClient, call, proto.Open{Worker: job.Command{Args: []string{"w"}}, Restart: true})
 				case who == leave:
-					s.agents[1].Close()
+					s.links[1].Close()
 				default:
 					all := events(n)
 					s.say(who-agents, wire.Frame{Message: all[what%len(all)], Call: call})
@@ -177,12 +198,12 @@ func FuzzPeers(f *testing.F) {
 			s.ask(newcomer, 2, proto.Stop{Now: true})
 			for range 2 { // a restart may have begun
 				for rank := range stageRanks {
-					s.say(rank/2, wire.Frame{Message: job.Exited{Exit: job.Exit{Rank: rank, Stopped: true}}})
+					s.say(rank/2, wire.Frame{Message: s.stopped(rank)})
 				}
-				s.say(0, wire.Frame{Message: job.Exited{Exit: job.Exit{Rank: job.Driver}}})
+				s.say(0, wire.Frame{Message: job.Exited{Exit: job.Exit{Process: driver}}}, wire.Frame{Message: job.Cleared{Role: driver.Role}})
 				time.Sleep(30 * time.Second)
-				for node := range s.agents {
-					if s.say(node, wire.Frame{Message: job.Cleared{Node: node}}); s.ended() {
+				for node := range s.links {
+					if s.say(node, wire.Frame{Message: job.Cleared{Role: job.GangName, Node: node}}); s.ended() {
 						return
 					}
 				}

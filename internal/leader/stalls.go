@@ -2,129 +2,165 @@ package leader
 
 import (
 	"fmt"
+	"maps"
 	"slices"
 	"time"
 
+	"github.com/muster/muster/internal/diagnose"
 	"github.com/muster/muster/internal/job"
 	"github.com/muster/muster/internal/observe/status"
 	"github.com/muster/muster/internal/wire/proto"
 )
 
 const (
-	patrolInterval = time.Second
-	// patience is how long a wait lasts before the user is told what it is for.
-	patience = 5 * time.Second
+	checkInterval = time.Second
+	// longWait is how long a wait lasts before the user is told what it is for.
+	longWait = 5 * time.Second
+	// mostNotices of its own does the monitor give.
+	mostNotices = 100
 )
 
-// patrol looks, once a second, for waits that last.
-type patrol struct {
-	said     map[string]bool
-	starting time.Time // since when the job has been waiting for agents or workers
-	showing  bool
+// stallMonitor looks for waits that last. It tells the user of them, and ends those that can never end by themselves.
+type stallMonitor struct {
+	*Leader
+	said      map[string]bool
+	starting  time.Time // since when the job has been waiting for agents or workers
+	showing   bool
+	lingering map[job.Process]bool // that may be, or were found to be
 }
 
-// once gives a notice, unless it has been given.
-func (p *patrol) once(l *Leader, line string) {
-	const most = 100
-	if p.said == nil {
-		p.said = map[string]bool{}
-	}
-	if !p.said[line] && len(p.said) < most {
-		p.said[line] = true
-		l.notice(line)
+func (m *stallMonitor) sayOnce(line string) {
+	if !m.said[line] && len(m.said) < mostNotices {
+		m.said[line] = true
+		m.notice(line)
 	}
 }
 
-func (l *Leader) goOnPatrol() {
-	if l.verdict != nil {
+func (m *stallMonitor) check() {
+	if m.verdict != nil {
 		return
 	}
-	// In a job so large that looking takes long, it is done less often.
 	began := time.Now()
-	defer func() { l.loop.After(max(patrolInterval, 50*time.Since(began)), l.goOnPatrol) }()
-	if what, lasted := l.longestWait(); lasted.Duration() >= patience {
-		l.patrol.showing = true
-		l.announce(proto.Progress{What: what, For: lasted})
-	} else if l.patrol.showing {
-		l.patrol.showing = false
-		l.announce(proto.Progress{})
+	if what, lasted := m.longestWait(); lasted.Duration() >= longWait {
+		m.showing = true
+		m.announce(proto.Progress{What: what, For: lasted})
+	} else if m.showing {
+		m.showing = false
+		m.announce(proto.Progress{})
 	}
-	l.breakOrphanedWaits()
-	l.breakPartialBarriers()
-	l.hintAtTorchStore()
+	m.failOrphanedKeyWaits()
+	m.failPartialBarriers()
+	m.hintAtUnusedStore()
+	// In a job so large that looking takes long, it is done less often.
+	m.loop.After(max(checkInterval, 50*time.Since(began)), m.check)
 }
 
-func (l *Leader) longestWait() (what string, lasted status.Seconds) {
-	p := &l.patrol
-	if awaited := l.machine.Awaited(); awaited != "" {
-		if p.starting.IsZero() {
-			p.starting = time.Now().Add(-patrolInterval)
+func (m *stallMonitor) longestWait() (what string, lasted status.Seconds) {
+	if awaited := m.lifecycle.Awaited(); awaited != "" {
+		if m.starting.IsZero() {
+			m.starting = time.Now().Add(-checkInterval)
 		}
-		return awaited, status.Since(p.starting)
+		return awaited, status.Since(m.starting)
 	}
-	if p.starting = (time.Time{}); !l.machine.Running() {
+	m.starting = time.Time{}
+	if !m.lifecycle.Running() {
 		return "", 0
 	}
-	if hold, found := l.longestHold(); found {
+	a, waits := m.attempt, m.attempt.waits()
+	var ranks []status.Rank
+	for _, rank := range slices.Sorted(maps.Keys(waits)) {
+		if !waits[rank].AtExit || !m.lingering[a.view.Process(rank)] {
+			ranks = append(ranks, status.Rank{Rank: rank, Wait: waits[rank]})
+		}
+	}
+	if hold, found := diagnose.LongestHold(ranks); found {
 		return fmt.Sprintf("%s %s", hold.Ranks.Named(), hold), hold.Seconds
 	}
-	if waits := l.torchWaits(); len(waits) > 0 {
-		return fmt.Sprintf("for %s of torch's store; `muster status` shows who", quoteKeys(waits[0].Keys)), status.Since(waits[0].Since)
+	if waits := a.frameworkWaits(); len(waits) > 0 {
+		w := a.describe(waits[0])
+		return fmt.Sprintf("%s; `muster status` shows who", w), w.Seconds
 	}
 	return "", 0
 }
 
-// breakOrphanedWaits steps in when a rank has left and all the others have long been asleep waiting for keys, which
+// failOrphanedKeyWaits steps in when a rank has left and all the others have long been asleep waiting for keys, which
 // then nobody is there to set. A store does not know whose key it is asked for, so it cannot tell sooner.
-func (l *Leader) breakOrphanedWaits() {
-	const certainty = patience - 2*patrolInterval
-	a, live := l.attempt, l.plan.Size-len(l.attempt.gone)
-	if len(a.gone) == 0 || !l.machine.Running() || len(l.keyWaits())+len(l.torchWaits()) < live {
+func (m *stallMonitor) failOrphanedKeyWaits() {
+	a := m.attempt
+	if len(a.gone) == 0 || !m.lifecycle.Running() || a.countKeyWaits() < a.view.Size-len(a.gone) {
 		return
 	}
-	l.inspect(proto.Processes, nil, func(s sight) {
-		if l.attempt != a || slices.ContainsFunc(s.Ranks, func(r status.Rank) bool {
-			orphaned := r.State == status.Sleeping && r.Wait != nil && r.Wait.Kind == status.ForKey && r.Wait.Seconds.Duration() >= certainty
-			return !orphaned && r.State != status.Exited
-		}) {
+	m.inspect(proto.Processes, nil, func(s snapshot) {
+		if m.attempt != a || !diagnose.AllAwaitKeys(s.Ranks, longWait-2*checkInterval) {
 			return
 		}
-		// One of ours gets an error, and may well have been a mere watcher. torch's protocol has no errors.
-		if l.failKeyWaits(a.gone[0]); len(l.torchWaits()) > 0 {
-			l.step(job.Needed{Rank: a.gone[0].Rank})
+		// One of ours gets an error, and may well have been a mere watcher. A framework's protocol has no errors.
+		a.failKeyWaits(a.gone[0])
+		if len(a.frameworkWaits()) > 0 {
+			m.step(job.Needed{Process: a.view.Process(a.gone[0].Rank)})
 		}
 	})
 }
 
-// breakPartialBarriers fails a barrier that a task for some ranks has long been in, while another rank has no task.
-func (l *Leader) breakPartialBarriers() {
-	b := l.attempt.spaces[proto.UserSpace].barrier
-	for rank, lane := range l.pool.lanes {
-		if len(b) > 0 && b[rank] == nil && len(lane.given) == 0 {
+// failPartialBarriers fails a barrier that a task for some ranks has long been in, while another rank has no task.
+func (m *stallMonitor) failPartialBarriers() {
+	b := m.attempt.spaces[proto.UserSpace].barrier
+	if m.pool == nil || len(b) == 0 {
+		return
+	}
+	for _, rank := range b.missing(m.plan.Size) {
+		if m.taskOf(rank).Number == 0 {
 			why := proto.Refuse(fmt.Errorf("a barrier needs every rank, but the task does not run on rank %d", rank))
-			b.release(why, func(w *wait) bool { return w.task != nil && time.Since(w.since) >= patience })
+			b.fail(why, func(w *wait) bool { return w.task != 0 && time.Since(w.since) >= longWait })
 			return
 		}
 	}
 }
 
-// hintAtTorchStore looks, a few times, for the signs of a script that sets MASTER_PORT itself: its ranks have loaded
-// torch, and sleep between attempts to reach a store that nobody hosts there.
-func (l *Leader) hintAtTorchStore() {
-	a := l.attempt
-	if a.services == nil || a.services.Torch == nil || a.services.Torch.Requests() > 0 || l.Spec.Mode != job.Run {
-		return
-	}
+// hintAtUnusedStore looks, a few times, for ranks that have loaded a framework and sleep between attempts to reach its
+// store somewhere else.
+func (m *stallMonitor) hintAtUnusedStore() {
 	const first, last = 10 * time.Second, 3 * time.Minute
-	if due := first << a.hintLooks; due > last || time.Since(a.began) < due {
+	a, store := m.attempt, m.attempt.services.Store
+	if store == nil || store.Requests() > 0 || m.pool != nil {
 		return
 	}
-	a.hintLooks++
-	l.inspect(proto.Processes, l.seats[0], func(s sight) {
+	if due := first << a.hintChecks; due > last || time.Since(a.began) < due {
+		return
+	}
+	a.hintChecks++
+	m.inspect(proto.Processes, m.agents[0], func(s snapshot) {
 		asleep := !slices.ContainsFunc(s.Ranks, func(r status.Rank) bool { return r.State != status.Sleeping || r.Wait != nil })
-		if asleep && s.any(func(p proto.Probed) bool { return p.UsesTorch }) && a.services.Torch.Requests() == 0 {
-			l.patrol.once(l, "waiting: the ranks have loaded torch and are asleep, but none has called its store; "+
-				"a script that sets MASTER_PORT or a tcp:// address itself needs --torch-store rank0")
+		if asleep && s.any(func(p proto.Probed) bool { return p.HasLibrary }) && store.Requests() == 0 {
+			m.sayOnce("waiting: " + store.Hint)
 		}
+	})
+}
+
+// raised comes back to a rank that has begun a traceback, and speaks of it, once, if it is then stuck.
+func (m *stallMonitor) raised(agent *conn, p job.Process) {
+	if !m.lingering[p] {
+		m.lingering[p] = true
+		m.checkLingering(agent, p, diagnose.LingerTime)
+	}
+}
+
+func (m *stallMonitor) checkLingering(agent *conn, p job.Process, delay time.Duration) {
+	m.loop.After(delay, func() {
+		if !m.lifecycle.Running() || !m.attempt.view.Has(p) {
+			delete(m.lingering, p)
+			return
+		}
+		m.inspect(proto.Processes, agent, func(s snapshot) {
+			line, again := diagnose.Lingering(s.Ranks, p.Rank)
+			switch {
+			case again > 0:
+				m.checkLingering(agent, p, again)
+			case line != "":
+				m.notice("waiting: " + line)
+			default:
+				delete(m.lingering, p)
+			}
+		})
 	})
 }

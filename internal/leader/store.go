@@ -1,24 +1,92 @@
 package leader
 
 import (
-	"errors"
 	"fmt"
-	"slices"
 	"strconv"
 	"strings"
+	"time"
 
-	"github.com/muster/muster/internal/job"
 	"github.com/muster/muster/internal/store"
 	"github.com/muster/muster/internal/wire"
 	"github.com/muster/muster/internal/wire/proto"
 )
 
-// serveStore handles a request to one of the attempt's key spaces. Only the loop writes to them, so their watches
-// fire on the loop too.
+// maxWaitBytes lets one client wait for a key of each of a million ranks.
+const maxWaitBytes = 256 << 20
+
+// space is one key space of an attempt. Only the loop writes to it, so its watches fire on the loop too.
+type space struct {
+	*store.Store
+	barrier  barrier
+	keyWaits map[*wait][]string
+}
+
+func newSpaces() map[proto.Space]*space {
+	spaces := map[proto.Space]*space{}
+	for _, name := range []proto.Space{proto.UserSpace, proto.PMISpace, proto.InitSpace, proto.LinksSpace} {
+		spaces[name] = &space{store.New(), barrier{}, map[*wait][]string{}}
+	}
+	return spaces
+}
+
+func (a *attempt) space(name proto.Space) (*space, error) {
+	if s := a.spaces[name]; s != nil {
+		return s, nil
+	}
+	return nil, fmt.Errorf("there is no key space %.100q", name)
+}
+
+// wait is a request that could not be answered at once.
+type wait struct {
+	client *client
+	call   uint64
+	since  time.Time
+	task   uint64 // in which it was made, if any
+	// withdraw undoes the request, and says what it was still waiting for.
+	withdraw func() proto.Error
+	ended    func() // may be nil
+}
+
+func (c *client) await(call uint64, since time.Time) *wait {
+	if c.waits == nil {
+		c.waits = map[uint64]*wait{}
+	}
+	c.waits[call] = &wait{client: c, call: call, since: since}
+	return c.waits[call]
+}
+
+// end reports whether the wait was still to be answered.
+func (w *wait) end() bool {
+	if w.client.waits[w.call] != w {
+		return false
+	}
+	delete(w.client.waits, w.call)
+	if w.ended != nil {
+		w.ended()
+	}
+	return true
+}
+
+func (w *wait) answer(message any, body *wire.Blob) {
+	if w.end() {
+		w.client.send(wire.Frame{Message: message, Call: w.call, Body: body})
+	}
+}
+
+func (c *client) checkWait(call uint64) error {
+	switch {
+	case c.waits[call] != nil:
+		return proto.ErrCallInUse
+	case len(c.waits) >= proto.MaxWaits:
+		return fmt.Errorf("%d requests of this client are waiting already", proto.MaxWaits)
+	}
+	return nil
+}
+
 func (l *Leader) serveStore(c *client, f wire.Frame, name proto.Space) error {
-	s := l.attempt.spaces[name]
-	if s == nil {
-		return fmt.Errorf("there is no key space %q", name)
+	s, err := l.attempt.space(name)
+	if err != nil {
+		return err
 	}
 	switch m := f.Message.(type) {
 	case proto.Set:
@@ -26,13 +94,13 @@ func (l *Leader) serveStore(c *client, f wire.Frame, name proto.Space) error {
 			return err
 		}
 		value, err := f.Body.Read()
-		if err == nil {
-			err = s.Set(string(m.Key), value)
-		}
 		if err != nil {
 			return err
 		}
-		c.reply(f.Call, proto.OK{})
+		if err := s.Set(string(m.Key), value); err != nil {
+			return err
+		}
+		l.ack(c, f.Call)
 	case proto.Add:
 		sum, err := s.Add(string(m.Key), m.Delta)
 		if err != nil {
@@ -44,7 +112,7 @@ func (l *Leader) serveStore(c *client, f wire.Frame, name proto.Space) error {
 		if _, present := s.Get(key); m.Now && !present {
 			return proto.Error{Kind: proto.KindAbsent, Message: "no key " + strconv.Quote(key)}
 		}
-		s.await(l.storeWait(c, f.Call, name, "a key"), []string{key}, func() *wire.Blob {
+		return l.attempt.awaitKeys(c, f.Call, name, []string{key}, "a key", func() *wire.Blob {
 			value, _ := s.Get(key)
 			return wire.Bytes(value)
 		})
@@ -53,29 +121,56 @@ func (l *Leader) serveStore(c *client, f wire.Frame, name proto.Space) error {
 		for i, key := range m.Keys {
 			keys[i] = string(key)
 		}
-		s.await(l.storeWait(c, f.Call, name, "keys"), keys, func() *wire.Blob { return nil })
-	case proto.Barrier:
-		return l.arrive(name, c, f.Call)
+		return l.attempt.awaitKeys(c, f.Call, name, keys, "keys", func() *wire.Blob { return nil })
 	}
 	return nil
 }
 
-func (l *Leader) storeWait(c *client, call uint64, name proto.Space, what string) *wait {
-	w := c.await(call)
-	if w.space = name; name == proto.UserSpace || name == proto.PMISpace {
-		w.ended = func() { l.timeline.waited(c.rank, what, w.since) }
+func (a *attempt) awaitKeys(c *client, call uint64, name proto.Space, keys []string, what string, body func() *wire.Blob) error {
+	if err := c.checkWait(call); err != nil {
+		return err
 	}
-	return w
-}
-
-func (s *space) await(w *wait, keys []string, body func() *wire.Blob) {
-	w.bytes = keyBytes(keys)
-	w.client.waitBytes += w.bytes
-	w.missing = func() []string { return s.Missing(keys) }
+	bytes := 0
+	for _, key := range keys {
+		if err := store.CheckSize(key, 0); err != nil { // nobody could set it
+			return err
+		}
+		bytes += store.WaitOverhead + len(key)
+	}
+	if c.waitBytes+bytes > maxWaitBytes {
+		return fmt.Errorf("the keys that this client waits for would take more than %d bytes", maxWaitBytes)
+	}
+	s, w := a.spaces[name], c.await(call, time.Now())
+	s.keyWaits[w] = keys
+	c.waitBytes += bytes
+	w.ended = func() {
+		delete(s.keyWaits, w)
+		c.waitBytes -= bytes
+		a.timeline.waitedInStore(w, name, what)
+	}
 	cancel := s.Watch(keys, func() { w.answer(proto.OK{}, body()) })
 	w.withdraw = func() proto.Error {
 		cancel()
-		return proto.Error{Kind: proto.KindTimeout, Message: "nobody has set " + quoteKeys(w.missing())}
+		return proto.Error{Kind: proto.KindTimeout, Message: "nobody has set " + quoteKeys(s.Missing(keys))}
+	}
+	return nil
+}
+
+// countKeyWaits takes in those in a framework's store.
+func (a *attempt) countKeyWaits() int {
+	count := len(a.frameworkWaits())
+	for _, s := range a.spaces {
+		count += len(s.keyWaits)
+	}
+	return count
+}
+
+func (a *attempt) failKeyWaits(why proto.Error) {
+	for _, s := range a.spaces {
+		for w := range s.keyWaits {
+			w.withdraw()
+			w.answer(why, nil)
+		}
 	}
 }
 
@@ -92,81 +187,4 @@ func quoteKeys(keys []string) string {
 		return "the key " + quoted[0]
 	}
 	return "the keys " + strings.Join(quoted, ", ")
-}
-
-// keyWaits lists the requests that wait for keys.
-func (l *Leader) keyWaits() (waits []*wait) {
-	for _, c := range l.clients {
-		for _, w := range c.waits {
-			if w.missing != nil {
-				waits = append(waits, w)
-			}
-		}
-	}
-	return waits
-}
-
-func (l *Leader) failKeyWaits(why proto.Error) {
-	for _, w := range l.keyWaits() {
-		w.withdraw()
-		w.answer(why, nil)
-	}
-}
-
-// barrier holds the ranks that have arrived. One that arrives again, from another thread, is early for the next.
-type barrier map[int][]*wait
-
-func (l *Leader) arrive(name proto.Space, c *client, call uint64) error {
-	b := l.attempt.spaces[name].barrier
-	if c.rank < 0 {
-		return errors.New("only a rank can enter the job's barrier")
-	}
-	if gone := l.attempt.gone; len(gone) > 0 {
-		l.step(job.Needed{Rank: gone[0].Rank})
-		return gone[0]
-	}
-	t := l.pool.current(c.rank)
-	if t != nil && t.deserted != nil {
-		return *t.deserted
-	}
-	w := l.storeWait(c, call, name, "a barrier")
-	w.task = t
-	w.withdraw = func() proto.Error {
-		missing := b.missing(l.plan.Size)
-		b.remove(w)
-		return proto.Error{Kind: proto.KindTimeout, Ranks: missing, Message: fmt.Sprintf(
-			"%s %s not reached the barrier", missing.Named(), missing.Agree("has", "have"))}
-	}
-	if b[c.rank] = append(b[c.rank], w); len(b) == l.plan.Size {
-		l.attempt.watchdog.moved = l.attempt.watchdog.moved || !l.attempt.watchdog.beats
-		for _, waits := range b {
-			first := waits[0]
-			b.remove(first)
-			first.answer(proto.OK{}, nil)
-		}
-	}
-	return nil
-}
-
-func (b barrier) remove(w *wait) {
-	rank := w.client.rank
-	if b[rank] = slices.DeleteFunc(b[rank], func(other *wait) bool { return other == w }); len(b[rank]) == 0 {
-		delete(b, rank)
-	}
-}
-
-// release fails the waits that choose accepts.
-func (b barrier) release(why proto.Error, choose func(*wait) bool) {
-	for _, waits := range b {
-		for _, w := range slices.Clone(waits) {
-			if choose(w) {
-				b.remove(w)
-				w.answer(why, nil)
-			}
-		}
-	}
-}
-
-func (b barrier) missing(size int) job.RankSet {
-	return job.RanksWhere(size, func(rank int) bool { return b[rank] == nil })
 }

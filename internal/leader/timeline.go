@@ -7,6 +7,8 @@ import (
 	"github.com/muster/muster/internal/diagnose/lastwords"
 	"github.com/muster/muster/internal/job"
 	"github.com/muster/muster/internal/observe/trace"
+	"github.com/muster/muster/internal/pool"
+	"github.com/muster/muster/internal/wire/proto"
 )
 
 // timeline records for --trace what the leader sees, all by its own clock. The zero value records nothing.
@@ -17,9 +19,8 @@ type timeline struct {
 	started map[int]bool
 }
 
-// openTimeline waits for the plan, since until then other agents may be checking that the file can be written.
-func (l *Leader) openTimeline() {
-	t := &l.timeline
+// open waits for the plan, since until then other agents may be checking that the file can be written.
+func (t *timeline) open(l *Leader) {
 	if l.Spec.Trace == "" || t.Writer != nil {
 		return
 	}
@@ -42,10 +43,10 @@ func (t *timeline) begin(attempt int) {
 }
 
 // heardFrom ends a rank's start-up, which is the time until it first speaks to muster.
-func (t *timeline) heardFrom(rank int) {
-	if t.started != nil && rank >= 0 && !t.started[rank] {
+func (t *timeline) heardFrom(rank int, ago time.Duration) {
+	if t.started != nil && !t.started[rank] {
 		t.started[rank] = true
-		t.Span(rank, "start", "start-up", t.began)
+		t.SpanUntil(rank, "start", "start-up", t.began, time.Now().Add(-ago))
 	}
 }
 
@@ -64,12 +65,26 @@ func (t *timeline) exited(exit job.Exit) {
 	}
 }
 
-func (l *Leader) closeTimeline(v job.Verdict) {
+// waitedInStore leaves out the key spaces that only muster uses.
+func (t *timeline) waitedInStore(w *wait, in proto.Space, what string) {
+	if in == proto.UserSpace || in == proto.PMISpace {
+		t.waited(w.client.Rank, what, w.since)
+	}
+}
+
+func (t *timeline) finished(task pool.Finished) {
+	t.Span(task.Rank, "task", task.Name, task.Began)
+	if t.Writer != nil && task.Error != "" {
+		t.Mark(task.Rank, "task failed", lastwords.Of(task.Error))
+	}
+}
+
+// finish records nothing more, and says if the trace is not whole.
+func (t *timeline) finish(v job.Verdict) error {
 	if v.ExitCode != 0 {
-		l.timeline.Mark(trace.Job, "verdict", v.Lines)
+		t.Mark(trace.Job, "verdict", v.Lines)
 	}
-	if err := l.timeline.Close(); err != nil {
-		l.notice("the trace is not whole: " + err.Error())
-	}
-	l.timeline = timeline{}
+	err := t.Close()
+	*t = timeline{}
+	return err
 }

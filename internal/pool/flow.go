@@ -1,81 +1,80 @@
-package leader
+package pool
 
 import (
 	"errors"
 	"fmt"
+	"maps"
+	"slices"
 
-	"github.com/muster/muster/internal/wire"
 	"github.com/muster/muster/internal/wire/proto"
 )
 
-// This file passes items and output from workers back to a driver. The sender waits for the driver's
-// acknowledgement of each, so nothing piles up on the way.
+// This file is the flow control of items and output, on their way from workers to a driver. The sender waits for the
+// driver's acknowledgement of each, so nothing piles up in between.
 
-// debt is a request that waits for a driver's acknowledgement.
-type debt struct {
-	creditor *client
-	call     uint64
-	task     *task // nil for output
+// MaxUnackedPerRank is above the item and the two streams of output that a rank has on their way to a driver.
+const MaxUnackedPerRank = 16
+
+// unacked is a request whose reply waits for a driver's acknowledgement.
+type unacked struct {
+	request Request
+	task    *task // nil for output
 }
 
-var errUnwanted = errors.New("the driver no longer listens")
+// ErrUnwanted refuses an item or output that no driver will take.
+var ErrUnwanted = errors.New("the driver no longer listens")
 
-// owe sends a driver a message to acknowledge. The driver may be nil, if it has gone.
-func (p *pool) owe(c *client, d debt, message any, body *wire.Blob) error {
-	if c == nil || c.gone {
-		return errUnwanted
+func (m *Machine) passItem(r Request, item proto.Item) error {
+	t := m.current(r.Process.Rank)
+	if t == nil || t.number != item.Task || t.answered {
+		return ErrUnwanted
 	}
-	if most := debtsPerRank * len(p.lanes); len(c.owed) >= most {
+	return m.pass(t.driver, r, t, proto.Item{Task: t.call, Rank: r.Process.Rank})
+}
+
+// pass sends a driver a message to acknowledge. The driver may be nil, if it has gone.
+func (m *Machine) pass(d *driver, r Request, t *task, message any) error {
+	if d == nil || d.gone {
+		return ErrUnwanted
+	}
+	if most := MaxUnackedPerRank * len(m.workers); len(d.unacked) >= most {
 		return fmt.Errorf("the driver has yet to acknowledge %d messages", most)
 	}
-	if c.owed == nil {
-		c.owed = map[uint64]debt{}
-	}
-	c.lastOwe++
-	c.owed[c.lastOwe] = d
-	c.send(wire.Frame{Message: message, Call: c.lastOwe, Body: body})
+	d.sent++
+	d.unacked[d.sent] = unacked{Request{From: r.From, Call: r.Call}, t}
+	m.do(Send{d.id, d.sent, message, r.Body})
 	return nil
 }
 
-func (c *client) settle(call uint64, reply any) {
-	if d, owed := c.owed[call]; owed {
-		delete(c.owed, call)
-		d.creditor.reply(d.call, reply)
+func (m *Machine) acknowledge(d *driver, call uint64, reply any) {
+	if d == nil {
+		return
+	}
+	if u, pending := d.unacked[call]; pending {
+		delete(d.unacked, call)
+		m.reply(u.request, reply)
 	}
 }
 
-func (c *client) forgive(choose func(debt) bool) {
-	for call, d := range c.owed {
-		if choose(d) {
-			c.settle(call, proto.Refuse(errUnwanted))
+func (m *Machine) acknowledgeWhere(d *driver, choose func(unacked) bool, reply any) {
+	if len(d.unacked) == 0 { // as at the end of most tasks
+		return
+	}
+	for _, call := range slices.Sorted(maps.Keys(d.unacked)) {
+		if choose(d.unacked[call]) {
+			m.acknowledge(d, call, reply)
 		}
 	}
 }
 
-func (p *pool) passItem(c *client, f wire.Frame, item proto.Item) error {
-	t := p.current(c.rank)
-	if t == nil || t.number != item.Task || t.answered {
-		return errUnwanted
-	}
-	p.l.attempt.watchdog.moved = true
-	return p.owe(t.driver, debt{c, f.Call, t}, proto.Item{Task: t.call, Rank: c.rank}, f.Body)
+func (m *Machine) refuseUnacked(d *driver, choose func(unacked) bool) {
+	m.acknowledgeWhere(d, choose, proto.Refuse(ErrUnwanted))
 }
 
-// stopWaitingForDrivers keeps one that is suspended from holding up the end of the workers. What it was sent is on
-// its way, and the rest goes to the job's own output.
-func (p *pool) stopWaitingForDrivers() {
-	for _, c := range p.l.clients {
-		for call, d := range c.owed {
-			if d.task == nil {
-				c.settle(call, proto.OK{})
-			}
-		}
+// stopAwaitingOutputAcks keeps a driver that is suspended from holding up the end of the workers. What it was sent is
+// on its way, and the rest goes to the job's own output.
+func (m *Machine) stopAwaitingOutputAcks() {
+	for _, id := range slices.Sorted(maps.Keys(m.drivers)) {
+		m.acknowledgeWhere(m.drivers[id], func(u unacked) bool { return u.task == nil }, proto.OK{})
 	}
-}
-
-// driverLeft forgets a client. Its tasks still run, since a driver may submit and exit; their results go nowhere.
-func (p *pool) driverLeft(c *client) {
-	c.forgive(func(debt) bool { return true })
-	c.takeStaged(0)
-	p.checkDrained()
 }

@@ -1,232 +1,339 @@
-package leader
+// Package pool decides what a pool of workers does: who may drive it, the one order of its tasks, and what becomes of
+// a task that fails or is interrupted. It is a state machine that takes events and returns actions, with no I/O,
+// goroutines or clock. testdata has the orders of events as text.
+//
+// Starting and stopping workers, and what a dead one means, are for the job's machine. This one asks it, and hears
+// its decisions.
+package pool
 
 import (
 	"errors"
 	"fmt"
+	"log/slog"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/muster/muster/internal/job"
-	"github.com/muster/muster/internal/wire"
 	"github.com/muster/muster/internal/wire/proto"
 )
 
-type poolState int
+type state string
 
 const (
-	unopened poolState = iota
-	starting
-	serving
-	broken
+	unopened state = "unopened" // there are no workers, and the next client may name their command
+	starting state = "starting"
+	serving  state = "serving"
+	broken   state = "broken"
 )
 
-// pool is the life of a job's workers; tasks.go has the order of their tasks.
-type pool struct {
-	l        *Leader
-	state    poolState
-	worker   job.Command // as a client named it; zero for the job's own program
+// Config is what a pool starts with.
+type Config struct {
+	Job       string
+	Role      job.Role
+	FailGrace time.Duration
+	Log       *slog.Logger
+	// Awaited says in words what keeps the workers from being ready. CanRestart says why not, if they cannot.
+	Awaited    func() string
+	CanRestart func() error
+}
+
+// Machine is the state of one pool. Feed it events with Step, carry out the actions that come back, and send a
+// job.Tick when Deadline comes.
+type Machine struct {
+	Config
+	now     time.Time
+	actions []Action
+	timers  timers
+
+	state    state
+	attempt  int
+	command  job.Command // as a client named it
 	runtimes []string    // of each worker that has enlisted
-	openers  []opener
+	openers  []Request   // that wait for the workers
 	failure  proto.Error // why it is broken
 	draining bool
+	verdict  *job.Verdict
 
-	tasks    map[uint64]*task // unfinished or unanswered, by number
-	lastTask uint64
-	failed   uint64
-	lanes    []lane // by rank
+	drivers           map[Client]*driver
+	workers           []worker         // by rank
+	tasks             map[uint64]*task // unfinished or unanswered, by number
+	submitted, failed uint64
 }
 
-type opener struct {
-	*wait
-	proto.Open
+// driver is all that is known of a client that has opened the pool.
+type driver struct {
+	id      Client
+	gone    bool
+	attempt int              // whose workers it takes to be alive; noAttempt once a call has told it otherwise
+	tasks   map[uint64]*task // by call
+	staged  []Request
+	unacked map[uint64]unacked // by the call of what it was sent
+	sent    uint64
 }
 
-func newPool(l *Leader) *pool { return &pool{l: l, tasks: map[uint64]*task{}} }
-
-func (p *pool) planned() {
-	if p.l.Spec.Mode.Pool() {
-		p.lanes = make([]lane, p.l.plan.Size)
-	}
-}
-
-func (p *pool) request(c *client, f wire.Frame) error {
-	if !p.l.Spec.Mode.Pool() {
-		return fmt.Errorf("job %s has no pool: `muster drive` and `muster serve` make one, `muster run` does not", p.l.Job)
-	}
-	if p.l.verdict != nil { // the agents are leaving
-		return proto.Ended(*p.l.verdict)
-	}
-	switch m := f.Message.(type) {
-	case proto.Open:
-		return p.open(c, f.Call, m)
-	case proto.Enlist:
-		if p.state == starting && c.rank >= 0 && p.runtimes != nil {
-			p.runtimes[c.rank] = m.Runtime
-			p.l.step(job.Ready{Rank: c.rank})
-		}
-	case proto.Stage:
-		if len(c.staged) > 0 && (c.staged[0].Call != f.Call || len(c.staged) >= p.l.plan.Size) {
-			c.takeStaged(0) // the driver was interrupted before its Submit
-		}
-		f.Body.Retain()
-		c.staged = append(c.staged, f)
-	case proto.Submit:
-		return p.submit(c, f, m)
-	case proto.Withdraw:
-		t := c.tasks[m.Task]
-		if t == nil || t.released {
-			return errors.New("the task has begun")
-		}
-		p.unqueue(t)
-		p.closeCall(t, nil)
-		p.dispatchAll()
-		c.reply(f.Call, proto.OK{})
-	case proto.Result:
-		p.finished(c.rank, f, m)
-	case proto.Item:
-		return p.passItem(c, f, m)
-	case proto.Output:
-		return p.passOutput(c, f, m)
-	case proto.OK:
-		c.settle(f.Call, m)
-	default:
-		return fmt.Errorf("%T is not a request", m)
-	}
-	return nil
-}
-
-func (p *pool) open(c *client, call uint64, m proto.Open) error {
-	switch {
-	case p.draining:
-		return errStopping
-	case c.rank >= 0:
-		return errors.New("a worker cannot drive its own pool: it would wait for itself")
-	case m.Worker.IsZero():
-		return errors.New("no worker command was given")
-	case p.l.plan.Size > 0 && m.Size != 0 && m.Size != p.l.plan.Size:
-		return p.wrongSize(m.Size)
-	case m.Restart && p.state != unopened && p.l.engineMPI():
-		return fmt.Errorf("the pool cannot restart: %w", errJoinedTwice)
-	}
-	w := c.await(call)
-	w.withdraw = func() proto.Error {
-		p.openers = slices.DeleteFunc(p.openers, func(o opener) bool { return o.wait == w })
-		return proto.Error{Kind: proto.KindTimeout, Message: "the pool is not ready: " + p.l.machine.Awaited()}
-	}
-	ownProgram := !p.l.Spec.Program.IsZero()
-	switch {
-	case m.Restart && p.state != starting, p.state == unopened && !ownProgram:
-		p.fail(proto.Refuse(errors.New("the pool was restarted")))
-		if p.worker = m.Worker; ownProgram {
-			p.worker.Args = nil // only its variables count
-		}
-		p.state, p.runtimes = starting, nil
-		p.openers = append(p.openers, opener{w, m})
-		p.l.step(job.Opened{})
-	case p.state == serving || p.state == broken: // a client needs a broken pool too, to restart it
-		w.answer(p.admit(c, m), nil)
-	default:
-		p.openers = append(p.openers, opener{w, m})
-	}
-	return nil
-}
+const noAttempt = -1
 
 var errStopping = errors.New("the pool is stopping, and takes no more tasks")
 
-func (p *pool) wrongSize(size int) error {
-	return fmt.Errorf("a pool of %d was asked for, but that of job %s has %d workers", size, p.l.Job, p.l.plan.Size)
+// New returns a pool that has no workers yet.
+func New(config Config) *Machine {
+	return &Machine{Config: config, state: unopened, drivers: map[Client]*driver{}, tasks: map[uint64]*task{}}
 }
 
-// admit is the reply to a client that opens a pool whose workers have started.
-func (p *pool) admit(c *client, m proto.Open) any {
-	if m.Size != 0 && m.Size != p.l.plan.Size {
-		return proto.Refuse(p.wrongSize(m.Size))
-	}
-	for rank, runtime := range p.runtimes {
-		if runtime != m.Runtime {
-			return proto.Refuse(fmt.Errorf("this program is %s, but rank %d of the pool is %s; tasks cross only "+
-				"between equal ones", m.Runtime, rank, runtime))
+// Step takes one event, which the leader learnt of at now, and returns what to do about it.
+func (m *Machine) Step(now time.Time, event any) []Action {
+	m.now, m.actions = now, nil
+	switch e := event.(type) {
+	case Request:
+		if err := m.request(e); err != nil {
+			m.reply(e, proto.AsError(err))
 		}
+	case Detached:
+		m.detached(e.Client)
+	case job.Planned:
+		m.workers = make([]worker, e.Plan.Size)
+	case job.Start:
+		m.becomeStarting()
+		m.attempt, m.runtimes = e.View.Attempt, make([]string, len(m.workers))
+	case job.Serving:
+		m.becomeServing()
+	case job.Broken:
+		m.becomeBroken(e.Cause)
+	case job.Drain:
+		m.draining = true
+	case job.Clear:
+		m.stopAwaitingOutputAcks()
+	case job.End:
+		m.verdict = &e.Verdict
+		m.dropTasks()
+	case job.Tick:
+		m.tick()
 	}
-	c.trusts = p.l.attempt.number
-	ignored := slices.ContainsFunc(m.Worker.Env, func(v string) bool { return !slices.Contains(p.worker.Env, v) })
-	return proto.Pool{Size: p.l.plan.Size, EnvIgnored: ignored}
+	if m.draining && m.drained() {
+		m.do(Tell{job.Drained{Role: m.Role.Name}})
+	}
+	return m.actions
 }
 
-func (p *pool) starting() {
-	if p.l.Spec.Mode.Pool() {
-		p.state, p.runtimes = starting, make([]string, p.l.plan.Size)
+func (m *Machine) do(action Action) { m.actions = append(m.actions, action) }
+
+func (m *Machine) reply(r Request, message any) {
+	m.do(Send{To: r.From, Call: r.Call, Message: message})
+}
+
+func (m *Machine) free(body Body) {
+	if body != nil {
+		m.do(Free{body})
 	}
 }
 
-func (p *pool) serve() {
-	p.state = serving
-	for _, o := range p.openers {
-		o.answer(p.admit(o.client, o.Open), nil)
+// request handles one. An error is its reply.
+func (m *Machine) request(r Request) error {
+	if m.verdict != nil {
+		m.free(r.Body)
+		return proto.Ended(*m.verdict)
 	}
-	p.openers = nil
+	switch message := r.Message.(type) { // these keep the body
+	case proto.Stage:
+		m.stage(r)
+		return nil
+	case proto.Submit:
+		return m.submit(r, message)
+	case proto.Result:
+		m.finished(r, message)
+		return nil
+	}
+	defer m.free(r.Body)
+	switch message := r.Message.(type) {
+	case proto.Open:
+		return m.open(r, message)
+	case proto.Enlist:
+		if m.state == starting && r.Process.Rank != job.Nobody && m.runtimes != nil {
+			m.runtimes[r.Process.Rank] = message.Runtime
+			m.do(Tell{job.Ready{Process: r.Process}})
+		}
+	case proto.Withdraw:
+		return m.withdraw(r, message.Task)
+	case proto.Cancel:
+		m.cancel(r)
+	case proto.Item:
+		return m.passItem(r, message)
+	case proto.Output:
+		return m.pass(m.drivers[Client(message.Driver)], r, nil, proto.Output{Stderr: message.Stderr})
+	case proto.OK:
+		m.acknowledge(m.drivers[r.From], r.Call, message)
+	default:
+		return fmt.Errorf("%T is not a request", message)
+	}
+	return nil
 }
 
-func (p *pool) broke(cause job.Verdict) {
-	failure := proto.Error{Kind: proto.KindRefused, Message: strings.Join(cause.Lines, "\n"), Ranks: cause.Missing}
+func (m *Machine) driver(id Client) *driver {
+	if m.drivers[id] == nil {
+		m.drivers[id] = &driver{id: id, attempt: noAttempt, tasks: map[uint64]*task{}, unacked: map[uint64]unacked{}}
+	}
+	return m.drivers[id]
+}
+
+// detached forgets a client. Its tasks still run, since a driver may submit and exit; their results go nowhere.
+func (m *Machine) detached(id Client) {
+	m.openers = slices.DeleteFunc(m.openers, func(r Request) bool { return r.From == id })
+	if d := m.drivers[id]; d != nil {
+		d.gone = true
+		delete(m.drivers, id)
+		m.refuseUnacked(d, func(unacked) bool { return true })
+		m.takeStaged(d, 0)
+	}
+}
+
+func (m *Machine) opener(r Request) int {
+	return slices.IndexFunc(m.openers, func(o Request) bool { return o.From == r.From && o.Call == r.Call })
+}
+
+func (m *Machine) cancel(r Request) {
+	if i := m.opener(r); i >= 0 {
+		m.openers = slices.Delete(m.openers, i, i+1)
+		m.reply(r, proto.Error{Kind: proto.KindTimeout, Message: "the pool is not ready: " + m.Awaited()})
+	} else if d := m.drivers[r.From]; d != nil && d.tasks[r.Call] != nil {
+		m.timeOut(d.tasks[r.Call], "was interrupted")
+	}
+}
+
+func (m *Machine) open(r Request, open proto.Open) error {
 	switch {
-	case cause.Reason == job.ReasonTimeout:
-		failure.Kind = proto.KindTimeout
-	case cause.Culprit != nil:
-		failure.Kind, failure.Rank, failure.ExitCode = proto.KindRankDied, cause.Culprit.Rank, cause.Culprit.Status()
+	case m.draining:
+		return errStopping
+	case r.Process.Rank != job.Nobody:
+		return errors.New("a worker cannot drive its own pool: it would wait for itself")
+	case open.Worker.IsZero():
+		return errors.New("no worker command was given")
+	case m.opener(r) >= 0:
+		return proto.ErrCallInUse
+	case len(m.openers) >= proto.MaxWaits:
+		return fmt.Errorf("%d clients are waiting for the pool already", proto.MaxWaits)
 	}
-	for _, o := range p.openers {
-		o.answer(failure, nil)
+	if err := m.checkSize(open.Size); err != nil {
+		return err
 	}
-	p.fail(failure)
-	p.openers, p.failure = nil, failure
-	p.failure.Message = "the pool is broken until it is restarted: " + failure.Message
-	if p.state != serving && p.state != broken { // no state is lost, so the next client may try a command of its own
-		p.state, p.runtimes = unopened, nil
-		if !p.l.Spec.Program.IsZero() {
-			p.state = broken
+	if open.Restart && m.state != unopened {
+		if err := m.CanRestart(); err != nil {
+			return fmt.Errorf("the pool cannot restart: %w", err)
 		}
+	}
+	ownCommand := !m.Role.Command.IsZero()
+	if open.Restart && m.state != starting || m.state == unopened && !ownCommand {
+		m.command = open.Worker
+		if ownCommand {
+			m.command.Args = nil // only its variables count
+		}
+		m.becomeStarting()
+		m.do(Tell{job.Opened{Role: m.Role.Name}})
+	}
+	if m.state == serving || m.state == broken { // a client needs a broken pool too, to restart it
+		m.admit(r)
+	} else {
+		m.openers = append(m.openers, r)
+	}
+	return nil
+}
+
+func (m *Machine) checkSize(size int) error {
+	if size != 0 && m.workers != nil && size != len(m.workers) {
+		return fmt.Errorf("a pool of %d was asked for, but that of job %s has %d workers", size, m.Job, len(m.workers))
+	}
+	return nil
+}
+
+// admit answers a client that opens a pool whose workers have started.
+func (m *Machine) admit(r Request) {
+	open := r.Message.(proto.Open)
+	if err := m.checkSize(open.Size); err != nil {
+		m.reply(r, proto.Refuse(err))
 		return
 	}
-	p.state = broken
-	if p.l.Spec.Mode == job.Serve && cause.Reason == job.ReasonRank {
-		p.l.notice(append(slices.Clone(cause.Lines), "the pool is broken until a client restarts it")...)
-	}
-}
-
-// fail ends every call that is under way.
-func (p *pool) fail(why proto.Error) {
-	for _, t := range p.tasks {
-		if !t.answered {
-			t.driver.trusts = noAttempt
-		}
-		p.closeCall(t, &why)
-	}
-	p.dropTasks()
-	p.checkDrained()
-}
-
-func (p *pool) dropTasks() {
-	for _, t := range p.tasks {
-		t.dropBodies()
-	}
-	clear(p.tasks)
-	clear(p.lanes)
-}
-
-func (p *pool) drain() {
-	p.draining = true
-	p.checkDrained()
-}
-
-func (p *pool) checkDrained() {
-	if !p.draining {
+	if rank := slices.IndexFunc(m.runtimes, func(runtime string) bool { return runtime != open.Runtime }); rank >= 0 {
+		m.reply(r, proto.Refuse(fmt.Errorf("this program is %s, but rank %d of the pool is %s; tasks cross only "+
+			"between equal ones", open.Runtime, rank, m.runtimes[rank])))
 		return
 	}
-	for _, t := range p.tasks {
-		if t.abandoned.IsZero() || !t.answered && !t.driver.gone {
-			return
+	m.driver(r.From).attempt = m.attempt
+	ignored := slices.ContainsFunc(open.Worker.Env, func(v string) bool { return !slices.Contains(m.command.Env, v) })
+	m.reply(r, proto.Pool{Size: len(m.workers), EnvIgnored: ignored})
+}
+
+func (m *Machine) become(next state) {
+	m.state = next
+	m.Log.Debug("pool", "state", next)
+}
+
+func (m *Machine) becomeStarting() {
+	m.failTasks(proto.Refuse(errors.New("the pool was restarted")))
+	m.runtimes = nil
+	m.become(starting)
+}
+
+func (m *Machine) becomeServing() {
+	m.become(serving)
+	for _, r := range m.openers {
+		m.admit(r)
+	}
+	m.openers = nil
+}
+
+func (m *Machine) becomeBroken(cause job.Verdict) {
+	failure := proto.Ended(cause)
+	failure.Message = strings.Join(cause.Lines, "\n")
+	for _, r := range m.openers {
+		m.reply(r, failure)
+	}
+	m.failTasks(failure)
+	m.openers, m.failure = nil, failure
+	m.failure.Message = "the pool is broken until it is restarted: " + failure.Message
+	if m.state == serving || m.state == broken {
+		m.become(broken)
+		return
+	}
+	m.runtimes = nil
+	if m.Role.Command.IsZero() { // no state is lost, so the next client may try a command of its own
+		m.become(unopened)
+	} else {
+		m.become(broken)
+	}
+}
+
+// drained reports whether no task is left that anybody will see finish.
+func (m *Machine) drained() bool {
+	for _, t := range m.tasks {
+		if t.abandonedAt.IsZero() || !t.answered && !t.driver.gone {
+			return false
 		}
 	}
-	p.l.step(job.Drained{})
+	return true
+}
+
+// Command is the workers' command, if a client named it, and the variables that the client added.
+func (m *Machine) Command() job.Command { return m.command }
+
+// Summary is what a pool tells of itself.
+type Summary struct {
+	Unfinished        int
+	Submitted, Failed uint64
+	Broken, Ready     bool
+	Remark            string // why it does nothing, if it has no tasks
+}
+
+// Summary describes the pool as it is now.
+func (m *Machine) Summary() Summary {
+	s := Summary{Unfinished: len(m.tasks), Submitted: m.submitted, Failed: m.failed, Broken: m.state == broken}
+	s.Ready = m.workers != nil && !m.draining && (m.state == serving || m.state == unopened)
+	switch {
+	case m.state == broken:
+		s.Remark, _, _ = strings.Cut(m.failure.Message, "\n")
+	case m.state == unopened:
+		s.Remark = "the pool awaits its first client"
+	case m.state == serving && len(m.tasks) == 0:
+		s.Remark = "the pool is idle"
+	}
+	return s
 }

@@ -1,312 +1,348 @@
-package leader
+package pool
 
 import (
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 	"time"
 
+	"github.com/muster/muster/internal/diagnose"
 	"github.com/muster/muster/internal/diagnose/lastwords"
 	"github.com/muster/muster/internal/job"
-	"github.com/muster/muster/internal/wire"
 	"github.com/muster/muster/internal/wire/proto"
 )
 
-// victimTime holds back a task's error that only tells of a lost peer, so that the real cause can overtake it.
-const victimTime = 500 * time.Millisecond
+const (
+	// maxTasks of the pool may be unfinished, with those of drivers that have left.
+	maxTasks = 16 * proto.MaxTasks
+	// victimTime holds back an error that only tells of another rank's trouble, so that the cause can overtake it.
+	victimTime = 500 * time.Millisecond
+)
 
-// A task is numbered when it is submitted, and every rank runs its tasks in that order. It stays with the leader,
-// where it can be withdrawn, until one of its ranks has nothing else to do; it is then released to all of them.
+// A task is numbered when it is submitted, and every rank runs its tasks in that order. It stays here, where it can
+// be withdrawn, until one of its ranks has nothing else to do; it is then assigned to all of them.
 type task struct {
 	proto.Submit
-	number uint64
-	driver *client
-	call   uint64
-	bodies []*wire.Blob // one for all its ranks, or one for each
-	timer  *time.Timer
+	number  uint64
+	driver  *driver
+	call    uint64
+	bodies  []Body // one for all its ranks, or one for each
+	timeout *timer
 
-	released   bool
+	assigned   bool
 	unfinished int
 	unreported int
-	gathered   []wire.Frame
-	answered   bool // its call is over, though ranks may still be in it
+	results    []Send // that the driver has yet to get
+	heldBack   []Send // for victimTime
+	answered   bool   // its call is over, though ranks may still be in it
 
-	deserted  *proto.Error // for a rank that enters a barrier after another has left the task
-	abandoned time.Time    // when it failed on some rank, or was interrupted
-	fate      string       // which of those
+	barrierError *proto.Error // for a rank that enters a barrier after another has left the task
+	abandonedAt  time.Time    // when it failed on some rank, or was interrupted
+	fate         string       // which of those
 }
 
-// lane is one rank's share of the tasks.
-type lane struct {
-	queued []*task   // not released
-	given  []*task   // released; the rank is in the first
-	since  time.Time // when it came to that one
+// worker is one rank's share of the tasks.
+type worker struct {
+	queued   []*task
+	assigned []*task   // the rank is in the first
+	since    time.Time // when it came to that one
 }
 
 // current is the task that a rank is in, or nil.
-func (p *pool) current(rank int) *task {
-	if rank < 0 || rank >= len(p.lanes) || len(p.lanes[rank].given) == 0 {
+func (m *Machine) current(rank int) *task {
+	if rank < 0 || rank >= len(m.workers) || len(m.workers[rank].assigned) == 0 {
 		return nil
 	}
-	return p.lanes[rank].given[0]
+	return m.workers[rank].assigned[0]
 }
 
-func (t *task) dropBodies() {
+func (m *Machine) stage(r Request) {
+	d := m.driver(r.From)
+	if len(d.staged) > 0 && (d.staged[0].Call != r.Call || len(d.staged) >= len(m.workers)) {
+		m.takeStaged(d, 0) // the driver was interrupted before its Submit
+	}
+	d.staged = append(d.staged, r)
+}
+
+// takeStaged returns the bodies that were staged for a call, and frees any others.
+func (m *Machine) takeStaged(d *driver, call uint64) (bodies []Body) {
+	for _, r := range d.staged {
+		if r.Call == call && call != 0 {
+			bodies = append(bodies, r.Body)
+		} else {
+			m.free(r.Body)
+		}
+	}
+	d.staged = nil
+	return bodies
+}
+
+func (m *Machine) freeBodies(t *task) {
 	for _, body := range t.bodies {
-		body.Release()
+		m.free(body)
 	}
 	t.bodies = nil
 }
 
-// takeStaged returns the bodies that were staged for a call, and drops any others.
-func (c *client) takeStaged(call uint64) (bodies []*wire.Blob) {
-	for _, f := range c.staged {
-		if f.Call == call {
-			bodies = append(bodies, f.Body)
-		} else {
-			f.Body.Release()
-		}
-	}
-	c.staged = nil
-	return bodies
-}
-
-func (p *pool) submit(c *client, f wire.Frame, m proto.Submit) error {
-	t := &task{Submit: m, driver: c, call: f.Call, bodies: c.takeStaged(f.Call)}
+func (m *Machine) submit(r Request, submit proto.Submit) error {
+	d := m.driver(r.From)
+	t := &task{Submit: submit, driver: d, call: r.Call, bodies: m.takeStaged(d, r.Call)}
 	if t.bodies == nil {
-		t.bodies = []*wire.Blob{f.Body.Retain()}
+		t.bodies = []Body{r.Body}
+	} else {
+		m.free(r.Body)
 	}
 	if t.Ranks == nil {
-		t.Ranks = job.RanksWhere(len(p.lanes), func(int) bool { return true })
+		t.Ranks = job.Share{Count: len(m.workers)}.Ranks()
 	}
-	if err := p.check(t); err != nil {
-		t.dropBodies()
+	if err := m.check(t); err != nil {
+		m.freeBodies(t)
 		return err
 	}
-	p.lastTask++
-	t.number, t.unfinished, t.unreported = p.lastTask, len(t.Ranks), len(t.Ranks)
-	if c.tasks == nil {
-		c.tasks = map[uint64]*task{}
-	}
-	p.tasks[t.number], c.tasks[t.call] = t, t
+	m.submitted++
+	t.number, t.unfinished, t.unreported = m.submitted, len(t.Ranks), len(t.Ranks)
+	m.tasks[t.number], d.tasks[t.call] = t, t
+	m.trace(t, "submitted")
 	if t.Timeout > 0 {
-		t.timer = p.l.loop.After(t.Timeout, func() { p.timeOut(t, "timed out after "+job.Span(t.Timeout)) })
+		t.timeout = m.after(t.Timeout, func() { m.timeOut(t, "timed out after "+job.Span(t.Timeout)) })
 	}
 	for _, rank := range t.Ranks {
-		p.lanes[rank].queued = append(p.lanes[rank].queued, t)
+		m.workers[rank].queued = append(m.workers[rank].queued, t)
 	}
 	for _, rank := range t.Ranks {
-		p.dispatch(rank)
+		m.dispatch(rank)
 	}
 	return nil
 }
 
-func (p *pool) check(t *task) error {
-	if p.draining {
+// trace logs nothing that the driver or the workers wrote but the task's name.
+func (m *Machine) trace(t *task, what string) {
+	m.Log.Debug("task", "number", t.number, "name", t.Name, "driver", uint64(t.driver.id), "state", what)
+}
+
+func (m *Machine) check(t *task) error {
+	if m.draining {
 		return errStopping
 	}
-	if err := p.lostWorkers(t.driver); err != nil {
-		t.driver.trusts = noAttempt
+	if err := m.lostWorkers(t.driver); err != nil {
+		t.driver.attempt = noAttempt
 		return err
 	}
-	switch t.driver.trusts = p.l.attempt.number; {
+	t.driver.attempt = m.attempt
+	switch {
 	case len(t.driver.tasks) >= proto.MaxTasks:
 		return fmt.Errorf("%d tasks of this driver are unfinished already", proto.MaxTasks)
-	case len(p.tasks) >= maxPoolTasks:
-		return fmt.Errorf("%d tasks of the pool are unfinished already", maxPoolTasks)
+	case len(m.tasks) >= maxTasks:
+		return fmt.Errorf("%d tasks of the pool are unfinished already", maxTasks)
 	case t.driver.tasks[t.call] != nil:
-		return errCallInUse
+		return proto.ErrCallInUse
 	case len(t.Ranks) == 0 || len(t.bodies) != 1 && len(t.bodies) != len(t.Ranks):
 		return fmt.Errorf("%d arguments for %d ranks", len(t.bodies), len(t.Ranks))
 	}
 	for i, rank := range t.Ranks {
-		if rank < 0 || rank >= len(p.lanes) || i > 0 && rank <= t.Ranks[i-1] {
-			return fmt.Errorf("ranks %v: they must rise, from 0 to at most %d", []int(t.Ranks), len(p.lanes)-1)
+		if rank < 0 || rank >= len(m.workers) || i > 0 && rank <= t.Ranks[i-1] {
+			return fmt.Errorf("ranks %v: they must rise, from 0 to at most %d", []int(t.Ranks), len(m.workers)-1)
 		}
-		if p.stuck(rank) {
-			return p.stuckError(p.current(rank))
+		if m.stuck(rank) {
+			return m.stuckError(m.current(rank))
 		}
 	}
 	return nil
 }
 
 // lostWorkers is the error for a driver whose workers, and their state, are gone.
-func (p *pool) lostWorkers(c *client) error {
+func (m *Machine) lostWorkers(d *driver) error {
 	switch {
-	case p.state == broken:
-		return p.failure
-	case p.state != serving:
+	case m.state == broken:
+		return m.failure
+	case m.state != serving:
 		return errors.New("the pool has no workers now: it is being restarted, or that has failed")
-	case c.trusts != noAttempt && c.trusts != p.l.attempt.number:
+	case d.attempt != noAttempt && d.attempt != m.attempt:
 		return errors.New("another client has restarted the pool, so its state is lost; this task has not run, but later ones will")
 	}
 	return nil
 }
 
-func (p *pool) dispatch(rank int) {
-	if lane := &p.lanes[rank]; len(lane.given) == 0 && len(lane.queued) > 0 {
-		p.release(lane.queued[0])
+func (m *Machine) dispatch(rank int) {
+	if w := &m.workers[rank]; len(w.assigned) == 0 && len(w.queued) > 0 {
+		m.assign(w.queued[0])
 	}
 }
 
-func (p *pool) dispatchAll() {
-	for rank := range p.lanes {
-		p.dispatch(rank)
+func (m *Machine) dispatchAll() {
+	for rank := range m.workers {
+		m.dispatch(rank)
 	}
-	p.checkDrained()
 }
 
-// release sends a task to its ranks' agents, after the earlier tasks of those ranks. It holds the task back while
-// one of them may be stuck, so that the task does not run on the others alone.
-func (p *pool) release(t *task) bool {
+// assign gives a task to its ranks, after their earlier tasks. It holds the task back while one of them may be
+// stuck, so that the task does not run on the others alone.
+func (m *Machine) assign(t *task) bool {
 	for _, rank := range t.Ranks {
-		if current := p.current(rank); current != nil && !current.abandoned.IsZero() {
+		if current := m.current(rank); current != nil && !current.abandonedAt.IsZero() {
 			return false
 		}
-		for p.lanes[rank].queued[0] != t {
-			if !p.release(p.lanes[rank].queued[0]) {
+		for m.workers[rank].queued[0] != t {
+			if !m.assign(m.workers[rank].queued[0]) {
 				return false
 			}
 		}
 	}
-	t.released = true
-	now := time.Now()
+	t.assigned = true
+	m.trace(t, "assigned")
 	for _, rank := range t.Ranks {
-		lane := &p.lanes[rank]
-		if len(lane.given) == 0 {
-			lane.since = now
+		w := &m.workers[rank]
+		if len(w.assigned) == 0 {
+			w.since = m.now
 		}
-		lane.queued, lane.given = slices.Delete(lane.queued, 0, 1), append(lane.given, t)
+		w.queued, w.assigned = slices.Delete(w.queued, 0, 1), append(w.assigned, t)
 	}
-	for i := 0; i < len(t.Ranks); {
-		share, body, end := p.l.plan.ShareOf(t.Ranks[i]), t.bodies[min(i, len(t.bodies)-1)], i+1
-		for len(t.bodies) == 1 && end < len(t.Ranks) && share.Holds(t.Ranks[end]) {
-			end++ // a body that is for all crosses once to each agent
-		}
-		queue := proto.Queue{Ranks: t.Ranks[i:end], Driver: t.driver.id}
-		p.l.seats[share.Node.Index].link.Send(wire.Frame{Message: queue, Call: t.number, Body: body})
-		i = end
+	ranksPerBody := len(t.Ranks) / len(t.bodies)
+	for i, body := range t.bodies {
+		m.do(Assign{t.number, t.driver.id, t.Ranks[i*ranksPerBody:][:ranksPerBody], body})
 	}
-	t.dropBodies()
+	m.freeBodies(t)
 	return true
 }
 
-func (p *pool) unqueue(t *task) {
-	for _, rank := range t.Ranks {
-		p.lanes[rank].queued = slices.DeleteFunc(p.lanes[rank].queued, func(other *task) bool { return other == t })
+func (m *Machine) withdraw(r Request, call uint64) error {
+	t := m.driver(r.From).tasks[call]
+	if t == nil || t.assigned {
+		return errors.New("the task has begun")
 	}
-	t.dropBodies()
+	m.unqueue(t)
+	m.closeCall(t, nil)
+	m.dispatchAll()
+	m.reply(r, proto.OK{})
+	return nil
+}
+
+func (m *Machine) unqueue(t *task) {
+	for _, rank := range t.Ranks {
+		m.workers[rank].queued = slices.DeleteFunc(m.workers[rank].queued, func(other *task) bool { return other == t })
+	}
+	m.freeBodies(t)
 	t.unfinished = 0
 }
 
-func (p *pool) finished(rank int, f wire.Frame, result proto.Result) {
-	t := p.current(rank)
-	if t == nil || t.number != f.Call {
+func (m *Machine) finished(r Request, result proto.Result) {
+	rank := r.Process.Rank
+	t := m.current(rank)
+	if t == nil || t.number != r.Call {
+		m.free(r.Body)
 		return
 	}
-	lane := &p.lanes[rank]
-	p.l.timeline.Span(rank, "task", t.Name, lane.since)
-	p.l.attempt.watchdog.moved = true
-	lane.given, lane.since = slices.Delete(lane.given, 0, 1), time.Now()
+	w := &m.workers[rank]
+	finished := Finished{Rank: rank, Name: t.Name, Began: w.since}
+	w.assigned, w.since = slices.Delete(w.assigned, 0, 1), m.now
 	t.unfinished--
-	if t.unfinished > 0 && t.deserted == nil {
-		p.desert(t, rank, leftTask(rank, t))
-	}
-	for c := range p.l.attempt.collectives {
-		p.releaseDeserted(c)
+	if t.unfinished > 0 && t.barrierError == nil {
+		m.failBarrier(t, rank, leftTask(rank, t))
 	}
 
 	result.Rank = rank
-	f = wire.Frame{Message: result, Call: t.call, Body: f.Body.Retain()}
-	if result.Error != "" && t.abandoned.IsZero() && lastwords.Classify(result.Error) != lastwords.Own {
-		p.l.loop.After(victimTime, func() { p.report(t, f); p.dispatchAll() })
-	} else {
-		p.report(t, f)
+	send := Send{t.driver.id, t.call, result, r.Body}
+	firstFailure := result.Error != "" && t.abandonedAt.IsZero()
+	switch {
+	case firstFailure && diagnose.Secondary(result.Kind != "", result.Error):
+		t.heldBack = append(t.heldBack, send)
+		m.after(victimTime, func() { m.reportHeldBack(t) })
+	case firstFailure:
+		finished.Error = result.Error
+		fallthrough
+	default:
+		m.report(t, send)
 	}
-	if next := p.current(rank); next != nil && !next.abandoned.IsZero() {
-		p.l.loop.After(p.l.Spec.FailGrace, p.failStuck)
+	m.do(finished)
+	if next := m.current(rank); next != nil && !next.abandonedAt.IsZero() {
+		m.after(m.FailGrace, m.failStuck)
 	}
-	if t.abandoned.IsZero() {
-		p.dispatch(rank)
-		p.checkDrained()
+	if t.abandonedAt.IsZero() {
+		m.dispatch(rank)
 	} else {
-		p.dispatchAll()
+		m.dispatchAll()
 	}
 }
 
-// report passes a rank's result on to the driver. It takes over the frame's body.
-func (p *pool) report(t *task, f wire.Frame) {
-	result := f.Message.(proto.Result)
+func (m *Machine) reportHeldBack(t *task) {
+	held := t.heldBack
+	t.heldBack = nil
+	for _, send := range held {
+		m.report(t, send)
+	}
+	m.dispatchAll()
+}
+
+// report passes a rank's result on to the driver.
+func (m *Machine) report(t *task, send Send) {
+	result := send.Message.(proto.Result)
 	failed := result.Error != ""
-	t.gathered, t.unreported = append(t.gathered, f), t.unreported-1
-	if failed && t.abandoned.IsZero() {
-		p.l.timeline.Mark(result.Rank, "task failed", lastwords.Of(result.Error))
-		p.abandon(t, proto.TaskOver{Rank: result.Rank}, fmt.Sprintf("failed on rank %d (%s)", result.Rank, lastwords.Gist(result.Error)))
+	t.results, t.unreported = append(t.results, send), t.unreported-1
+	if failed && t.abandonedAt.IsZero() {
+		m.abandon(t, proto.TaskOver{Rank: result.Rank}, fmt.Sprintf("failed on rank %d (%s)", result.Rank, lastwords.Gist(result.Error)))
 	}
 	if t.answered || t.unreported == 0 || t.Gather && failed {
-		p.closeCall(t, nil)
+		m.closeCall(t, nil)
 	} else if !t.Gather {
-		t.flush()
+		m.sendResults(t)
 	}
 }
 
-func (t *task) flush() {
-	for _, f := range t.gathered {
+func (m *Machine) sendResults(t *task) {
+	for _, send := range t.results {
 		if !t.answered {
-			t.driver.send(f)
+			m.do(send)
 		}
-		f.Body.Release()
+		m.free(send.Body)
 	}
-	t.gathered = nil
+	t.results = nil
 }
 
 // closeCall sends the driver what it has yet to get, then the error if there is one, and nothing after that.
-func (p *pool) closeCall(t *task, why *proto.Error) {
-	t.flush()
+func (m *Machine) closeCall(t *task, why *proto.Error) {
+	m.sendResults(t)
 	if !t.answered {
 		t.answered = true
+		m.trace(t, "answered")
 		delete(t.driver.tasks, t.call)
-		t.driver.forgive(func(d debt) bool { return d.task == t })
-		if t.timer != nil {
-			t.timer.Stop()
-		}
+		m.refuseUnacked(t.driver, func(u unacked) bool { return u.task == t })
+		m.timers.stop(t.timeout)
 		if why != nil {
-			t.driver.reply(t.call, *why)
+			m.do(Send{To: t.driver.id, Call: t.call, Message: *why})
 		}
 	}
-	if t.unfinished == 0 {
-		delete(p.tasks, t.number)
+	if t.unfinished == 0 && t.heldBack == nil {
+		delete(m.tasks, t.number)
 	}
 }
 
-// desert releases the ranks that wait in a barrier of a task which can no longer be complete.
-func (p *pool) desert(t *task, rank int, why string) {
-	t.deserted = &proto.Error{Kind: proto.KindRefused, Rank: rank, Message: why}
-	for _, s := range p.l.attempt.spaces {
-		s.barrier.release(*t.deserted, func(w *wait) bool { return w.task == t })
-	}
-}
-
-// releaseDeserted ends a client's wait in a collective for a rank that is not in the task. One that has opened its
-// links says so itself, after what it has sent; the leader's word could overtake that.
-func (p *pool) releaseDeserted(c *client) {
-	t := p.current(c.rank)
-	if t == nil {
-		return
-	}
-	links := p.l.attempt.spaces[proto.LinksSpace]
-	for _, rank := range p.l.attempt.collectives[c].Ranks {
-		over := proto.TaskOver{Task: t.number, Rank: rank, Why: leftTask(rank, t)}
-		if !t.Ranks.Has(rank) {
-			over.Why = fmt.Sprintf("task %s does not run on rank %d", t.Name, rank)
-		} else if _, linked := links.Get(proto.OpenedKey(rank)); linked || slices.Contains(p.lanes[rank].given, t) {
-			continue
+// failTasks ends every call that is under way.
+func (m *Machine) failTasks(why proto.Error) {
+	for _, number := range slices.Sorted(maps.Keys(m.tasks)) {
+		t := m.tasks[number]
+		if !t.answered {
+			t.driver.attempt = noAttempt
 		}
-		c.reply(0, over)
-		return
+		m.closeCall(t, &why)
+		m.drop(t)
 	}
+	m.dropTasks()
 }
 
-func leftTask(rank int, t *task) string {
-	return fmt.Sprintf("lost rank %d, which has left task %s", rank, t.Name)
+func (m *Machine) dropTasks() {
+	for _, t := range m.tasks {
+		m.drop(t)
+	}
+	clear(m.tasks)
+	clear(m.workers)
+	m.timers = nil
+}
+
+func (m *Machine) drop(t *task) {
+	m.freeBodies(t)
+	for _, send := range slices.Concat(t.results, t.heldBack) {
+		m.free(send.Body)
+	}
+	t.results, t.heldBack = nil, nil
 }

@@ -11,6 +11,7 @@ import (
 	"encoding/binary"
 	"encoding/json"
 	"fmt"
+	"maps"
 	"reflect"
 )
 
@@ -133,3 +134,6 @@ func parseHeader(header []byte) (any, error) {
 	}
 	return message.Elem().Interface(), nil
 }
+
+// Messages returns the registered types, by name.
+func Messages() map[string]reflect.Type { return maps.Clone(messageTypes) }

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/muster/muster/internal/collective"
+	"github.com/muster/muster/internal/job"
 	"github.com/muster/muster/internal/wire/client"
 	"github.com/muster/muster/internal/wire/proto"
 )
@@ -16,14 +17,18 @@ func (w *World) Explain(err error) error {
 	failure, ok := errors.AsType[*collective.Error](err)
 	if !ok {
 		if ended := w.Session.Err(); ended != nil && errors.Is(err, ended) && !errors.Is(err, client.ErrClosed) {
-			return explained{err, leaderGone(ended)}
+			return explained{err, sessionLost(ended)}
 		}
 		return err
 	}
 	switch failure.Reason {
 	case collective.Gone:
 		rank := failure.Ranks[0]
-		return explained{err, proto.Error{Kind: proto.KindRankDied, Rank: rank, ExitCode: w.exitCode(rank)}}
+		departure := w.departure(rank)
+		if departure.Rank == job.Nobody { // the peer only went with its job
+			return departure
+		}
+		return explained{err, proto.Error{Kind: proto.KindRankDied, Rank: rank, ExitCode: departure.ExitCode}}
 	case collective.Timeout:
 		return explained{err, proto.Error{Kind: proto.KindTimeout, Ranks: failure.Ranks}}
 	case collective.Closed:
@@ -32,9 +37,9 @@ func (w *World) Explain(err error) error {
 	return err
 }
 
-// exitCode waits a little, since a rank's links close before its agent can say how it ended. It waits only once: a
+// departure waits a little, since a rank's links close before its agent can say how it ended. It waits only once: a
 // rank that has closed its groups may well live on.
-func (w *World) exitCode(rank int) int {
+func (w *World) departure(rank int) proto.Error {
 	const timeout, step = 250 * time.Millisecond, time.Millisecond
 	w.mu.Lock()
 	defer w.mu.Unlock()
@@ -46,7 +51,7 @@ func (w *World) exitCode(rank int) int {
 		time.Sleep(step)
 		w.mu.Lock()
 	}
-	return w.gone[rank].ExitCode
+	return w.gone[rank]
 }
 
 type explained struct {

@@ -109,7 +109,7 @@ func (w *World) start(session *client.Session, place proto.Place) *World {
 	w.helpers.Go(func() {
 		<-session.Done()
 		if err := session.Err(); !errors.Is(err, client.ErrClosed) {
-			w.lose(leaderGone(err))
+			w.loseSession(sessionLost(err))
 		}
 	})
 	// Later requests queue behind this one, so nothing is gained by waiting for its reply.
@@ -117,12 +117,12 @@ func (w *World) start(session *client.Session, place proto.Place) *World {
 	return w
 }
 
-// leaderGone explains the end of the session. The leader lives and dies with rank 0's agent.
-func leaderGone(err error) proto.Error {
+// sessionLost explains the end of the session. Unless the agent has named a rank, it is no rank's fault.
+func sessionLost(err error) proto.Error {
 	if reply, _ := errors.AsType[proto.Error](err); reply.Kind == proto.KindRankDied {
 		return reply
 	}
-	return proto.Error{Kind: proto.KindRankDied, Message: fmt.Sprintf("lost rank 0, as %v", err)}
+	return proto.Error{Kind: proto.KindRankDied, Rank: job.Nobody, Message: err.Error()}
 }
 
 // All is the group of all ranks.
@@ -139,7 +139,7 @@ func (w *World) handleFrame(f wire.Frame) {
 	switch m := f.Message.(type) {
 	case proto.Left:
 		for _, departure := range m.Ranks {
-			w.lose(departure)
+			w.lose(departure.Rank, departure)
 		}
 	case proto.TaskOver:
 		w.abort(m.Task, errors.New(m.Why))
@@ -154,16 +154,24 @@ func (w *World) handleFrame(f wire.Frame) {
 	}
 }
 
-func (w *World) lose(departure proto.Error) {
+func (w *World) loseSession(why proto.Error) {
+	for rank := range w.Size {
+		if rank == why.Rank || why.Rank == job.Nobody {
+			w.lose(rank, why)
+		}
+	}
+}
+
+func (w *World) lose(rank int, departure proto.Error) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if _, known := w.gone[departure.Rank]; known {
+	if _, known := w.gone[rank]; known {
 		return
 	}
-	w.lossOrder = append(w.lossOrder, departure.Rank)
-	w.gone[departure.Rank] = departure
+	w.lossOrder = append(w.lossOrder, rank)
+	w.gone[rank] = departure
 	if w.endpoint != nil {
-		w.endpoint.Fail(departure.Rank, departure)
+		w.endpoint.Fail(rank, departure)
 	}
 }
 

@@ -1,189 +1,206 @@
-package job
+package lifecycle
 
 import (
 	"fmt"
 	"slices"
 	"syscall"
 	"time"
+
+	"github.com/muster/muster/internal/diagnose"
+	"github.com/muster/muster/internal/job"
 )
 
-// How the machine answers the events that need a decision.
-
-func (m *Machine) ready(rank int) {
-	if m.phase != running || !m.unready[rank] {
-		return
-	}
-	if delete(m.unready, rank); len(m.unready) == 0 {
-		m.startBy = time.Time{}
-		m.do(Serving{})
+func (m *Machine) handle(event job.Event) {
+	switch e := event.(type) {
+	case job.Joined:
+		m.nodes[e.Node.Index] = e.Node
+		if len(m.nodes) == m.spec.MinNodes {
+			m.lastCall = m.now.Add(m.spec.LastCall)
+		}
+	case job.Lost:
+		m.lost(e)
+	case job.Exited:
+		m.exited(e.Exit)
+	case job.Raised:
+		if r := m.member(e.Process); r != nil {
+			r.evidence.Raised(e.Process, m.now)
+		}
+	case job.Needed:
+		if r := m.member(e.Process); r != nil && r.phase == running && r.Kind == job.Program {
+			r.evidence.Need(e.Process)
+			m.becomeSettling(r)
+		}
+	case job.Cleared:
+		m.cleared(e)
+	case job.Signalled:
+		m.gotSignal(e)
+	case job.Failed:
+		m.fail(job.Verdict{ExitCode: e.ExitCode, Reason: e.Reason, Lines: []string{e.Message}})
+	case job.OutputLost:
+		m.lostOutput = e.Message
+		m.do(job.Notice{Lines: []string{e.Message}})
+	case job.Hung:
+		m.hung(m.role(e.Role), e.Verdict)
+	case job.Opened:
+		m.opened(m.role(e.Role))
+	case job.Ready:
+		m.ready(e.Process)
+	case job.Drained:
+		m.role(e.Role).stopDraining()
+	case job.StopAsked:
+		m.stopAsked(e.Now)
+	case job.Tick:
+		m.tick()
 	}
 }
 
-func (m *Machine) exited(exit Exit) {
-	if exit.Rank == Driver || exit.Rank == Epilogue {
-		m.driverExited(exit)
+func (m *Machine) opened(r *role) {
+	if m.outcome != nil { // no workers will start, and the client may need its grace for other things
+		m.do(job.Broken{Role: r.Name, Cause: *m.outcome})
 		return
 	}
-	if m.phase == joining { // one of a Join gave up before the others came
+	r.wanted = true
+	if r.phase == running {
+		m.dismiss(r)
+	}
+}
+
+func (m *Machine) ready(p job.Process) {
+	r := m.member(p)
+	if r == nil || r.phase != running || !r.unready[p.Rank] {
+		return
+	}
+	delete(r.unready, p.Rank)
+	if len(r.unready) == 0 {
+		r.readyBy = time.Time{}
+		m.do(job.Serving{Role: r.Name})
+	}
+}
+
+func (m *Machine) exited(exit job.Exit) {
+	if m.gang.Kind == job.External {
+		m.left(exit)
+		return
+	}
+	r := m.member(exit.Process)
+	if r == nil || !m.noteExit(r, &exit) {
+		return
+	}
+	if r.Kind == job.Sidecar && exit.Failed() && !exit.Stopped { // that is the gang's failure
+		r = m.gang
+		r.evidence.Add(exit, m.now)
+	}
+	if !r.IsGang() || r.phase != running {
+		return
+	}
+	serves := r.Kind == job.Workers || m.driven() && m.shutdownBy.IsZero()
+	desertsMPI := exit.Unfinalized && !exit.Failed() && r.evidence.Live() > 0 // its peers would wait for ever
+	if serves || desertsMPI {
+		r.evidence.Need(exit.Process)
+	}
+	if serves || desertsMPI || exit.Failed() {
+		m.becomeSettling(r)
+	}
+}
+
+// noteExit completes the exit of a member, and reports whether it is news.
+func (m *Machine) noteExit(r *role, exit *job.Exit) bool {
+	exit.Host = r.view.ShareOf(exit.Rank).Node.Host
+	news := r.evidence.Add(*exit, m.now)
+	if news && r.IsGang() {
+		m.do(job.Gone{Exit: *exit})
+	}
+	return news
+}
+
+// left handles the departure of an external rank. The others go on, unless it is the one that runs the leader.
+func (m *Machine) left(exit job.Exit) {
+	if m.stage == joining { // it may come again
 		delete(m.nodes, exit.Rank)
-		if exit.Rank == 0 {
-			m.decide(hostLeft())
+	} else if m.gang.view.Has(exit.Process) {
+		m.noteExit(m.gang, &exit)
+	}
+	if exit.Rank == 0 {
+		m.decide(job.Verdict{Reason: job.ReasonOK, Culprit: &job.Exit{}, Lines: []string{"lost rank 0, which hosted the meeting point and has left"}})
+		m.becomeEnded()
+	}
+}
+
+func (m *Machine) cleared(e job.Cleared) {
+	r := m.role(e.Role)
+	if r == nil || r.phase != clearing {
+		return
+	}
+	delete(r.uncleared, e.Node)
+	for _, exit := range e.Exits {
+		r.evidence.Amend(exit, m.now)
+		if r.Kind == job.Sidecar {
+			m.gang.evidence.Amend(exit, m.now)
 		}
-		return
-	}
-	if !m.ranks.add(exit, m.now) {
-		return
-	}
-	if exit.Rank >= 0 {
-		m.do(Gone{exit})
-	}
-	switch {
-	case m.spec.Mode == Join:
-		if exit.Rank == 0 {
-			m.decide(hostLeft())
-			m.end()
-		}
-	case m.phase != running:
-	case exit.Rank >= 0 && (m.spec.Mode.Pool() || m.driverRuns && !m.inEpilogue): // it was there to serve
-		m.ranks.need(exit.Rank)
-		m.settle()
-	case exit.Failed():
-		m.settle()
-	case exit.Unfinalized && m.ranks.live > 0: // its peers in MPI would wait for ever
-		m.ranks.need(exit.Rank)
-		m.settle()
 	}
 }
 
-func hostLeft() Verdict {
-	return Verdict{Reason: ReasonOK, Culprit: &Exit{}, Lines: []string{"lost rank 0, which hosted the meeting point and has left"}}
-}
-
-func (m *Machine) driverExited(exit Exit) {
-	m.driverRuns = false
-	if !m.spec.Mode.Pool() {
-		m.clientExited(exit)
-		return
-	}
-	if m.outcome != nil {
-		return
-	}
-	m.decide(driverVerdict(exit, m.plan, m.broken))
-	switch {
-	case exit.Signal != 0:
-	case exit.Failed():
-		m.drain(m.now.Add(m.spec.FailGrace))
-	default:
-		m.drain(time.Time{})
-	}
-}
-
-// clientExited follows the end of a driver, or its epilogue, whose ranks run a program of their own.
-func (m *Machine) clientExited(exit Exit) {
-	if exit.Failed() && !exit.Stopped && !m.ranks.provenFailure() {
-		m.decide(driverVerdict(exit, m.plan, nil))
-	}
-	switch {
-	case m.phase != running:
-	case m.final || m.inEpilogue && exit.Failed():
-		m.stop(Signal{Signal: syscall.SIGTERM}, m.spec.FailGrace)
-	case !m.inEpilogue:
-		m.driverRuns, m.inEpilogue, m.epilogueBy = true, true, m.now.Add(m.spec.EpilogueTimeout)
-		m.do(StartDriver{Epilogue: true})
-	}
-}
-
-func (m *Machine) lost(e Lost) {
+func (m *Machine) lost(e job.Lost) {
 	node, member := m.nodes[e.Node]
-	if !member {
+	r := m.gang
+	switch {
+	case !member:
 		return
-	}
-	if m.spec.Mode == Join {
-		m.exited(Exit{Rank: e.Node, Lost: true})
+	case r.Kind == job.External:
+		m.left(job.Exit{Process: job.Process{Role: r.Name, Rank: e.Node}, Lost: true})
 		return
 	}
 	delete(m.nodes, e.Node)
-	delete(m.dirty, e.Node)
-	if m.phase == joining { // it may come again, as a Pod does
-		m.do(Notice{[]string{fmt.Sprintf("node %d (%s) left before the job began: %s", node.Index, node.Host, e.Why)}})
+	delete(r.uncleared, e.Node)
+	if m.stage == joining { // it may come again, as a Pod does
+		m.do(job.Notice{Lines: []string{fmt.Sprintf("node %d (%s) left before the job began: %s", node.Index, node.Host, e.Why)}})
 		return
 	}
-	share := m.plan.Shares[slices.IndexFunc(m.plan.Shares, func(s Share) bool { return s.Node.Index == e.Node })]
-	failedBefore := m.failedAlready()
-	for _, rank := range share.Ranks() {
-		if exit := (Exit{Rank: rank, Lost: true}); m.ranks.add(exit, m.now) {
-			m.do(Gone{exit})
+	share := m.plan.Shares[slices.IndexFunc(m.plan.Shares, func(s job.Share) bool { return s.Node.Index == e.Node })]
+	if r.phase != idle {
+		for _, rank := range share.Ranks() {
+			m.noteExit(r, &job.Exit{Process: r.view.Process(rank), Lost: true})
 		}
 	}
-	switch v := nodeLostVerdict(share, e.Why); {
-	case m.spec.MinNodes > 0 && len(m.nodes) >= m.spec.MinNodes && m.attempt < m.spec.MaxRestarts:
-		m.cause = &v
-		m.stop(Signal{Signal: syscall.SIGTERM}, m.spec.FailGrace)
-	case failedBefore:
-		m.final = true
-	default:
+	v := diagnose.NodeLost(r.view, share, e.Why)
+	switch spared := m.spec.MinNodes > 0 && len(m.nodes) >= m.spec.MinNodes && r.view.Attempt < r.MaxRestarts; {
+	case !spared:
 		m.fail(v)
+	case r.failed() || m.ending():
+		m.do(job.Notice{Lines: v.Lines})
+	default:
+		r.cause = &v
+		m.stop(r, syscall.SIGTERM)
 	}
 }
 
-func (m *Machine) gotSignal(e Signalled) {
-	if e.Again {
-		m.kill()
+func (m *Machine) hung(r *role, v job.Verdict) {
+	if r.phase != running {
 		return
 	}
-	if last, seen := m.signalled[e.Signal]; seen && m.now.Sub(last) < mergeTime {
+	m.do(job.Notice{Lines: v.Stacks})
+	if r.Kind == job.Workers || m.driven() {
+		m.fail(v)
 		return
 	}
-	m.signalled[e.Signal] = m.now
-	if e.Signal == syscall.SIGUSR1 || e.Signal == syscall.SIGUSR2 {
-		if m.driverRuns {
-			m.do(Signal{Signal: e.Signal, Driver: true})
-		} else if m.phase == running {
-			m.do(Signal{Signal: e.Signal})
+	r.cause = &v
+	m.stop(r, syscall.SIGTERM)
+}
+
+// fail ends the job for a cause that no restart would mend. A role's failure that came first remains the verdict.
+func (m *Machine) fail(v job.Verdict) {
+	if !slices.ContainsFunc(m.roles, (*role).failed) {
+		m.revokeSuccess(v)
+		m.decide(v)
+	}
+	m.finalize()
+	if m.gang.Kind == job.Workers {
+		m.do(job.Broken{Role: m.gang.Name, Cause: v})
+	}
+	for _, r := range slices.Backward(m.roles) {
+		// One that has failed is on its way, and its culprit may yet end with a status of its own.
+		if r.Kind != job.Sidecar && !r.failed() {
+			m.stop(r, syscall.SIGTERM)
 		}
-		return
-	}
-	if m.final {
-		return
-	}
-	if m.draining { // the driver's success does not cover tasks that are cut short
-		m.outcome, m.draining, m.drainBy = nil, false, time.Time{}
-	}
-	// An engine may signal the ranks too, and their deaths can be known before the signal is.
-	if m.spec.Mode != Run || !m.ranks.failedOtherThanBy(e.Signal) && !m.timedOut() {
-		m.decide(SignalVerdict(e.Signal))
-	}
-	pass := e.Signal
-	if pass == syscall.SIGPIPE { // our own output is closed; most programs ignore that signal
-		pass = syscall.SIGTERM
-	}
-	if m.driverRuns { // it may need the ranks to save its work
-		m.stopDriver(pass, m.spec.Grace)
-	} else {
-		m.stop(Signal{Signal: pass}, m.spec.Grace)
-	}
-	m.final = true
-}
-
-func (m *Machine) stopAsked(now bool) {
-	if m.spec.Mode != Serve {
-		m.gotSignal(Signalled{Signal: syscall.SIGTERM})
-	} else if m.outcome == nil {
-		m.decide(Verdict{Reason: ReasonOK})
-		m.drain(m.now.Add(m.spec.Grace))
-	}
-	if now {
-		m.kill()
-	}
-}
-
-func (m *Machine) hung(v Verdict) {
-	switch {
-	case m.phase != running:
-	case m.spec.Mode.Pool() || m.driverRuns:
-		m.fail(v)
-	default:
-		m.cause = &v
-		m.stop(Signal{Signal: syscall.SIGTERM}, m.spec.FailGrace)
 	}
 }

@@ -53,7 +53,7 @@ func startBeside(ctx context.Context, live client.Job, node int) (*wire.Conn, er
 	if err != nil {
 		return nil, err
 	}
-	for _, request := range []any{proto.Hello{Version: wire.Version, Rank: job.Nobody}, proto.Visit{Node: node}} {
+	for _, request := range []any{proto.Hello{Version: wire.Version, Rank: job.Nobody}, proto.Exec{Node: node}} {
 		conn.Send(wire.Frame{Message: request, Call: 1})
 		f, err := conn.Receive()
 		if failure, failed := f.Message.(proto.Error); failed {

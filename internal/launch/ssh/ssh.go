@@ -76,10 +76,10 @@ func forwarded(prefixes ...string) (job.Command, error) {
 func agentCommand(ssh, name string) []string {
 	self, _ := os.Executable()
 	if here, _ := os.Hostname(); ssh == "" && (name == here || name == "localhost") {
-		return []string{self, agent.GuestCommand, "--greet"}
+		return []string{self, agent.Subcommand, "--greet"}
 	}
 	script := `[ -x "$0" ] && exec "$0" "$@"; exec muster "$@"`
-	there := strings.Join([]string{"exec /bin/sh -c", quote(script), quote(self), agent.GuestCommand, "--greet"}, " ")
+	there := strings.Join([]string{"exec /bin/sh -c", quote(script), quote(self), agent.Subcommand, "--greet"}, " ")
 	return []string{"/bin/sh", "-c", "exec " + cmp.Or(ssh, DefaultCommand) + ` "$@"`, "ssh", name, there}
 }
 

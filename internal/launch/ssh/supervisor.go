@@ -8,6 +8,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/muster/muster/internal/diagnose"
 	"github.com/muster/muster/internal/job"
 )
 
@@ -100,7 +101,7 @@ func (s *supervisor) step(event any) []any {
 	case job.Signalled:
 		s.signal(e)
 	case graceOver:
-		s.fail(job.SignalVerdict(e.signal))
+		s.fail(diagnose.Signalled(e.signal))
 		return append(s.actions, exit{})
 	}
 	if !slices.ContainsFunc(s.nodes, func(n node) bool { return !n.ended }) {
@@ -159,7 +160,7 @@ func (s *supervisor) signal(e job.Signalled) {
 		// Neither a frozen host nor a reader that takes no more output may keep the user waiting.
 		s.do(setTimer{grace + reportTimeout, graceOver{e.Signal}})
 		if s.starting() != "" {
-			s.fail(job.SignalVerdict(e.Signal))
+			s.fail(diagnose.Signalled(e.Signal))
 		}
 	}
 	s.broadcast(e)

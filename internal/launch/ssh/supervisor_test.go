@@ -10,6 +10,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/muster/muster/internal/diagnose"
 	"github.com/muster/muster/internal/job"
 )
 
@@ -29,7 +30,7 @@ func TestOrderings(t *testing.T) {
 		crash    = concluded{"id", job.Verdict{ExitCode: 3, Lines: []string{"rank 1 failed"}}}
 		lostB    = lost(1, "lost b")
 		term     = job.Signalled{Signal: syscall.SIGTERM}
-		termed   = job.SignalVerdict(syscall.SIGTERM)
+		termed   = diagnose.Signalled(syscall.SIGTERM)
 		timedOut = job.Failure(job.ExitTimeout, errors.New("gave up after 1m0s: no agent has started on b"))
 		diskFull = outputFailed{syscall.ENOSPC}
 	)

@@ -1,10 +1,11 @@
-// Package status describes a live job, and says in words what is holding it up. It does no I/O but write to the
+// Package status describes a live job, as JSON, tables, stacks and metrics. It does no I/O but write to the
 // writers that it is given. All text that came from a rank is made printable on the way out.
 package status
 
 import (
 	"time"
 
+	"github.com/muster/muster/internal/diagnose/printable"
 	"github.com/muster/muster/internal/job"
 )
 
@@ -58,6 +59,13 @@ type Rank struct {
 	Wait       *Wait   `json:"wait"`
 	SpinningIn string  `json:"spinning_in"` // the communication library that takes all its CPU time, if one does
 	Stack      string  `json:"stack,omitempty"`
+	Crash      *Crash  `json:"crash,omitempty"` // only agents send it, to the leader
+}
+
+// Crash is a traceback that is the last thing that a live rank has printed.
+type Crash struct {
+	Tail string
+	Ago  time.Duration
 }
 
 // WaitKind is what a rank can be seen to wait in.
@@ -78,6 +86,15 @@ type Wait struct {
 	Seconds Seconds `json:"seconds"`
 
 	Missing job.RankSet `json:"-"` // For, where the diagnosis is made
+	AtExit  bool        `json:"-"` // a process may wait here in order to exit
+}
+
+// String completes "it waits".
+func (w Wait) String() string {
+	if w.Kind == ForKey {
+		return "for " + printable.Line(w.What)
+	}
+	return "in " + printable.Line(w.What)
 }
 
 // Seconds is a duration as JSON and metrics have it.

@@ -21,14 +21,6 @@ func inAllReduce(missing int) *Wait {
 	return &Wait{Kind: InCollective, What: "an allreduce", For: set.String(), Missing: set, Seconds: 41}
 }
 
-func TestAChainOfWaitsLeadsToItsEnd(t *testing.T) {
-	ranks := asleep(4)
-	ranks[0].Wait, ranks[1].Wait, ranks[3].Wait = inAllReduce(1), inAllReduce(3), inAllReduce(2)
-	if line, suspects := Diagnose(ranks); line != "ranks 0-1,3 have waited 41s in an allreduce for rank 2" || suspects.String() != "2" {
-		t.Errorf("got %q, %v", line, suspects)
-	}
-}
-
 func TestAThousandRanksFitOnAScreen(t *testing.T) {
 	s := Status{Size: 1000, Nodes: 125, Diagnosis: "waiting", Ranks: asleep(1000)}
 	for i := range s.Ranks {
@@ -53,8 +45,7 @@ func TestTextFromRanksStaysText(t *testing.T) {
 	r.Host, r.Task, r.Stack, r.Wait = hostile, hostile, hostile, &Wait{Kind: ForKey, What: hostile}
 	var page strings.Builder
 	s.WriteTable(&page, false)
-	line, _ := Diagnose(s.Ranks)
-	if shown := page.String() + line + strings.Join(s.Stacks(), ""); strings.ContainsAny(shown, "\x1b\a\r\u009b\u202e") {
+	if shown := page.String() + r.Wait.String() + strings.Join(s.Stacks(), ""); strings.ContainsAny(shown, "\x1b\a\r\u009b\u202e") {
 		t.Errorf("got %q", shown)
 	}
 }

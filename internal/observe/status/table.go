@@ -71,7 +71,12 @@ func groupBy(ranks []Rank, key func(Rank) string) (groups [][]Rank) {
 	return groups
 }
 
-func ranksOf(ranks []Rank) job.RankSet { return where(ranks, func(Rank) bool { return true }) }
+func ranksOf(ranks []Rank) (set job.RankSet) {
+	for _, r := range ranks {
+		set = append(set, r.Rank)
+	}
+	return set
+}
 
 func count(n int, noun string) string {
 	if n == 1 {
@@ -104,7 +109,7 @@ func waiting(r Rank, timed bool) string {
 	case !timed: // ranks that each wait for a key of their own, or for a neighbour, are still alike
 		return string(w.Kind)
 	}
-	text := fmt.Sprintf("%s %.80s", w.Seconds, Hold{Kind: w.Kind, What: w.What})
+	text := fmt.Sprintf("%s %.80s", w.Seconds, w)
 	if w.For != "" {
 		text += " for " + w.For
 	}

@@ -97,8 +97,15 @@ func (w *Writer) Track(track int, name string) {
 // Span records something that began then and ends now.
 func (w *Writer) Span(track int, category, name string, began time.Time) {
 	if w != nil {
+		w.SpanUntil(track, category, name, began, time.Now())
+	}
+}
+
+// SpanUntil records something that has ended already.
+func (w *Writer) SpanUntil(track int, category, name string, began, ended time.Time) {
+	if w != nil {
 		at := began.Sub(w.origin).Microseconds()
-		w.add(track, event{Name: name, Category: category, Phase: "X", At: at, Duration: max(1, time.Since(w.origin).Microseconds()-at)})
+		w.add(track, event{Name: name, Category: category, Phase: "X", At: at, Duration: max(1, ended.Sub(began).Microseconds())})
 	}
 }
 

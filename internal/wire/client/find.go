@@ -11,6 +11,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/muster/muster/internal/diagnose"
 	"github.com/muster/muster/internal/host/state"
 	"github.com/muster/muster/internal/job"
 	"github.com/muster/muster/internal/wire"
@@ -58,7 +59,7 @@ func (l *leaderLink) Receive() (wire.Frame, error) {
 	if err == nil {
 		l.greeted = true
 	} else if l.greeted || errors.Is(err, wire.ErrSilent) {
-		err = leaderLost{proto.Orphaned(job.LeaderLostVerdict(l.host, wire.Why(err))), err}
+		err = leaderLost{proto.LeaderLost(diagnose.LeaderLost(l.host, wire.Why(err))), err}
 	}
 	return f, err
 }

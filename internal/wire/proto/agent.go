@@ -10,12 +10,12 @@ import (
 	"github.com/muster/muster/internal/wire"
 )
 
-// Besides those below, an agent sends the state machine's events, and the leader its actions, as they are.
+// Besides those below, an agent sends the job's events, and the leader its actions and views, as they are.
 func init() {
 	wire.Register(
-		Join{}, Welcome{}, Refused{}, Launch{}, Detach{}, Host{}, Guest{}, Queue{},
+		Join{}, Welcome{}, Refused{}, Detach{}, StartAgent{}, AgentStarted{}, Queue{}, AbortTask{}, Batch{}, Acks{}, Flush{},
 		job.Exited{}, job.Raised{}, job.Cleared{}, job.Signalled{}, job.Failed{}, job.OutputLost{}, job.StopAsked{},
-		job.StartDriver{}, job.Signal{}, job.Dismiss{}, job.Clear{}, job.Notice{}, job.End{},
+		job.LocalView{}, job.Signal{}, job.Dismiss{}, job.Clear{}, job.Hurry{}, job.Record{}, job.Notice{}, job.End{},
 	)
 }
 
@@ -23,7 +23,7 @@ func init() {
 type Join struct {
 	Version int
 	Node    job.Node
-	Addrs   []netip.Addr // all of its machine's
+	Addrs   []netip.Addr // all of its host's
 	Launch  string       // the engine's name for this launch, if it has one
 
 	// What the agent was told of the job, which must agree with what the leader was.
@@ -32,7 +32,7 @@ type Join struct {
 	PerNode      string
 
 	EngineMPI bool // the engine offers the agent's child an MPI world
-	Speaks    bool // it prints notices; where an engine merges all output, only one does
+	Speaks    bool // it prints notices, and keeps verdicts; where an engine merges all output, only one does
 	Report    bool // it wants every rank's outcome with the verdict
 }
 
@@ -50,21 +50,15 @@ type Refused struct {
 	Retry bool
 }
 
-// Launch has an agent start its ranks. Worker is set when a pool's client named the command.
-type Launch struct {
-	Attempt job.Attempt
-	Worker  job.Command
-}
-
 // Detach tells the leader that the client whose number is the frame's Client has gone. From the leader, it has the
 // agent hang up on that client.
 type Detach struct{}
 
-// Host has an agent start another, for a job that runs in this one's places. The new agent becomes its client,
-// and is known by the Guest that the host sends in its name.
+// StartAgent has an agent start another, for an Exec. The new agent becomes its client, and is known by the
+// AgentStarted that the first one sends in its name.
 type (
-	Host  struct{ Ticket uint64 }
-	Guest struct{ Ticket uint64 }
+	StartAgent   struct{ Ticket uint64 }
+	AgentStarted struct{ Ticket uint64 }
 )
 
 // Queue gives a task, whose number is the frame's Call, to some of an agent's workers.
@@ -72,3 +66,49 @@ type Queue struct {
 	Ranks  job.RankSet
 	Driver uint64 // who gets what it prints
 }
+
+// AbortTask has an agent pass Over to the watchers of some ranks.
+type AbortTask struct {
+	Ranks job.RankSet
+	Over  TaskOver
+}
+
+// Batch is requests of an agent's ranks, in the order in which they were made.
+type Batch struct{ Requests []Batched }
+
+// Batched is one of them. Exactly one of its pointers is set.
+type Batched struct {
+	Call
+	Age     time.Duration `json:",omitempty"` // how long the agent has held it
+	Hello   *Hello        `json:",omitempty"` // which the agent has answered
+	Set     *Set          `json:",omitempty"`
+	Value   []byte        `json:",omitempty"`
+	Barrier *Barrier      `json:",omitempty"`
+	Detach  *Detach       `json:",omitempty"`
+}
+
+// Frame is the request as it would have come alone.
+func (b Batched) Frame() wire.Frame {
+	f := wire.Frame{Message: Detach{}, Client: b.Client, Call: b.Number}
+	switch {
+	case b.Hello != nil:
+		f.Message = *b.Hello
+	case b.Set != nil:
+		f.Message, f.Body = *b.Set, wire.Bytes(b.Value)
+	case b.Barrier != nil:
+		f.Message = *b.Barrier
+	}
+	return f
+}
+
+// Call names a request of one of an agent's clients.
+type Call struct {
+	Client uint32
+	Number uint64 `json:",omitempty"`
+}
+
+// Acks answers some requests with OK.
+type Acks struct{ Calls []Call }
+
+// Flush tells an agent that a rank has left, so that its barriers will fail: it holds no arrival back any longer.
+type Flush struct{}

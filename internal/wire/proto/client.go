@@ -1,11 +1,13 @@
 package proto
 
 import (
+	"errors"
 	"fmt"
 	"strconv"
 	"time"
 
 	"github.com/muster/muster/internal/job"
+	"github.com/muster/muster/internal/observe/status"
 	"github.com/muster/muster/internal/wire"
 )
 
@@ -14,7 +16,7 @@ import (
 func init() {
 	wire.Register(
 		Hello{}, Place{}, OK{}, Error{}, Cancel{},
-		Get{}, Set{}, Add{}, Sum{}, Wait{}, Barrier{}, Locate{}, Peers{}, Watch{}, Left{}, Stop{}, Visit{},
+		Get{}, Set{}, Add{}, Sum{}, Wait{}, Barrier{}, Locate{}, Peers{}, Watch{}, Left{}, Stop{}, Exec{},
 		Waiting{}, Heartbeat{}, Advanced{},
 	)
 }
@@ -44,10 +46,10 @@ var NotInherited = []string{EnvSecret, EnvRank, EnvSize, EnvAttempt, EnvWorker, 
 type Hello struct {
 	Version int
 	Rank    int // job.Nobody for a client that is no rank; the owner of a Join leaves it to its agent
-	Attempt int
+	Attempt int // in which the rank was started: its incarnation
 }
 
-// Place tells a client where it is.
+// Place tells a client where it is. A rank may get only Job, Size, Rank and Socket.
 type Place struct {
 	Job     string
 	Name    string
@@ -63,6 +65,15 @@ type Place struct {
 
 // OK is the reply that has nothing to add, but for a body.
 type OK struct{}
+
+// IsReply reports whether a message answers a question about the store or the job.
+func IsReply(message any) bool {
+	switch message.(type) {
+	case OK, Error, Sum, Peers, status.Status, wire.TooLarge:
+		return true
+	}
+	return false
+}
 
 // Cancel has the Call of an earlier request, and makes the leader answer that now: with a timeout that lists who
 // was missing. A task is interrupted.
@@ -153,8 +164,8 @@ type (
 // Stop ends the job. It has no reply: the connection closes when nothing of the job is left.
 type Stop struct{ Now bool }
 
-// Visit starts an agent beside that of Node. After the reply, the connection leads to the new agent.
-type Visit struct{ Node int }
+// Exec starts an agent beside that of Node. After the reply, the connection leads to the new agent.
+type Exec struct{ Node int }
 
 // Kind is the kind of an Error.
 type Kind string
@@ -164,6 +175,7 @@ const (
 	KindAbsent   Kind = "absent"    // no such key
 	KindRankDied Kind = "rank_died" // Rank has died or left, with ExitCode
 	KindTimeout  Kind = "timeout"   // Ranks are still busy, or missing
+	KindAborted  Kind = "aborted"   // the task has failed on, or was left by, Rank
 	KindTask     Kind = "task"      // the task raised on Rank
 )
 
@@ -177,6 +189,17 @@ type Error struct {
 }
 
 func (e Error) Error() string { return e.Message }
+
+// ErrCallInUse refuses a request whose Call is not free.
+var ErrCallInUse = errors.New("an earlier request with this number is still unanswered")
+
+// AsError is the Error that err wraps, or else a refusal.
+func AsError(err error) Error {
+	if reply, ok := errors.AsType[Error](err); ok {
+		return reply
+	}
+	return Refuse(err)
+}
 
 // Refuse is the reply to a request that cannot be served.
 func Refuse(err error) Error { return Error{Kind: KindRefused, Message: err.Error()} }
@@ -204,9 +227,9 @@ func Ended(v job.Verdict) Error {
 	return word
 }
 
-// Orphaned is Ended for a job that has lost its leader, and with it rank 0.
-func Orphaned(v job.Verdict) Error {
+// LeaderLost is Ended for a job whose leader is gone. That is the loss of a node, and no rank's fault.
+func LeaderLost(v job.Verdict) Error {
 	word := Ended(v)
-	word.Kind, word.ExitCode = KindRankDied, v.ExitCode
+	word.Kind, word.Rank, word.ExitCode = KindRankDied, job.Nobody, v.ExitCode
 	return word
 }

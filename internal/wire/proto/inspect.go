@@ -25,17 +25,18 @@ type Inspect struct {
 
 // Probe asks an agent about its ranks. The answer is Probed, with the same Call.
 type Probe struct {
-	Depth     Depth
-	TorchPort int // if set, ranks' connections to it are listed
+	Depth   Depth
+	Port    int    `json:",omitempty"` // if set, the ranks' connections to it are listed
+	Library string `json:",omitempty"` // a part of a shared library's path
 }
 
 // Probed is what an agent sees.
 type Probed struct {
-	Ranks      []status.Rank
-	Transfers  bool        // some rank has read or written data, or may have on a GPU
-	Suspended  bool        // by the user's Ctrl-Z, or by a slow reader of the output
-	UsesTorch  bool        // its first rank has loaded torch
-	TorchPeers map[int]int `json:",omitempty"` // ranks, by the local ports of those connections
+	Ranks       []status.Rank
+	Transfers   bool        // some rank has read or written data, or may have on a GPU
+	Suspended   bool        // by the user's Ctrl-Z, or by a slow reader of the output
+	HasLibrary  bool        // its first rank has loaded that
+	Connections map[int]int `json:",omitempty"` // ranks, by the local ports of those connections
 }
 
 // Dump asks a client for the stacks of its process. It answers with a Dump whose body they are.

@@ -68,6 +68,7 @@ type (
 	Result struct {
 		Rank  int
 		Error string `json:",omitempty"` // with the traceback; the body is then the error itself
+		Kind  Kind   `json:",omitempty"` // if the error is muster's own word that another rank is gone or has failed
 	}
 	// TaskOver tells a watcher that a task has failed on Rank, or that it is to be interrupted.
 	TaskOver struct {

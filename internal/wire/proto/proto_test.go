@@ -41,16 +41,17 @@ func encode(message any) []byte {
 // link of a whole machine.
 func FuzzMessages(f *testing.F) {
 	const prefixSize = 28
-	exit := job.Exit{Rank: 1, Code: 2, Signal: 9, Tail: "words"}
+	exit := job.Exit{Process: job.Process{Rank: 1}, Code: 2, Signal: 9, Tail: "words"}
 	command := job.Command{Args: []string{"a", "\xff"}, Env: []string{"A=1"}, Dir: "/"}
 	for _, message := range []any{
 		Join{Version: 1, Node: job.Node{Host: "a"}, Addrs: []netip.Addr{netip.MustParseAddr("fe80::1%eth0")}},
-		Welcome{Job: "j", NodeTimeout: 1e9}, Launch{Worker: command, Attempt: job.Attempt{Ports: map[string]int{"torch": 1}}},
+		Welcome{Job: "j", NodeTimeout: 1e9}, job.LocalView{Worker: command, Ports: map[string]int{"torch": 1}},
 		job.Cleared{Exits: []job.Exit{exit}}, job.End{Verdict: job.Verdict{Culprit: &exit, Lines: []string{"why"}}},
 		Hello{Version: 1}, Place{Command: []string{"a"}}, Set{Space: PMISpace, Key: []byte("k")}, Wait{Keys: [][]byte{{1}}},
 		Peers{Key: []byte("k"), Blocks: []Block{{}}}, Left{Ranks: []Error{{Kind: KindTimeout, Ranks: job.RankSet{1}}}},
 		Open{Worker: command}, Submit{Name: "f", Ranks: job.RankSet{0}, Timeout: 1}, Result{Error: "e"}, OK{},
-		Probed{TorchPeers: map[int]int{1: 2}}, Progress{What: "w", For: 1.5},
+		Batch{Requests: []Batched{{Call: Call{1, 2}, Set: &Set{Key: []byte("k")}, Value: []byte("v")}}}, Acks{Calls: []Call{{1, 2}}},
+		Probed{Connections: map[int]int{1: 2}}, Progress{What: "w", For: 1.5},
 		status.Status{Age: 1.5, Pool: &status.Pool{}, Ranks: []status.Rank{{CPU: 0.5, Wait: &status.Wait{}}}},
 	} {
 		f.Add(encode(message)[prefixSize:])

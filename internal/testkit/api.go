@@ -1,5 +1,5 @@
-// Package apitest compares a part of the public surface with its list in the folder api.
-package apitest
+// Package testkit is what the tests of several packages share: lists of public names, and scenarios as text.
+package testkit
 
 import (
 	"os"
@@ -8,8 +8,8 @@ import (
 	"testing"
 )
 
-// Check fails if the file has other lines than these. With UPDATE_API set, as by `make api`, it writes them instead.
-func Check(t *testing.T, path string, lines []string) {
+// CheckList fails if the file has other lines than these. With UPDATE_API set, as by `make api`, it writes them instead.
+func CheckList(t *testing.T, path string, lines []string) {
 	t.Helper()
 	if os.Getenv("UPDATE_API") != "" {
 		if err := os.WriteFile(path, []byte(strings.Join(lines, "\n")+"\n"), 0o666); err != nil {

@@ -1,0 +1,163 @@
+package proxy
+
+import (
+	"time"
+
+	"github.com/muster/muster/internal/wire"
+	"github.com/muster/muster/internal/wire/proto"
+)
+
+// A write is sent at once unless an earlier one is unanswered; those that come meanwhile then go together. An arrival at
+// a barrier waits for the agent's other ranks, as the barrier could not be passed any sooner. It waits only so long,
+// since the leader must come to know of a wait that lasts.
+const (
+	holdTime = time.Second
+	// poolHoldTime is short, because the leader may know that a rank has left the task, and will never come.
+	poolHoldTime = 20 * time.Millisecond
+	// A batch has at most this many requests, and values of at most this size.
+	maxBatch, maxValue = 1024, 4 << 10
+)
+
+type batch struct {
+	holdTime time.Duration
+	timer    *time.Timer
+	held     []proto.Batched
+	heldAt   []time.Time
+	clients  map[uint32]bool // that have a request in held
+
+	writes   map[proto.Call]bool // unanswered; true once sent
+	sent     int                 // how many of them are
+	arrivals map[proto.Call]arrival
+	arrived  map[proto.Space]map[int]int // unanswered arrivals, by rank
+}
+
+type arrival struct {
+	space proto.Space
+	rank  int
+}
+
+func newBatch(pool bool) batch {
+	b := batch{
+		holdTime: holdTime, clients: map[uint32]bool{}, writes: map[proto.Call]bool{},
+		arrivals: map[proto.Call]arrival{}, arrived: map[proto.Space]map[int]int{},
+	}
+	if pool {
+		b.holdTime = poolHoldTime
+	}
+	return b
+}
+
+func (p *Proxy) hold(request proto.Batched) {
+	b := &p.batch
+	b.held, b.heldAt, b.clients[request.Client] = append(b.held, request), append(b.heldAt, time.Now()), true
+	if len(b.held) == maxBatch || b.holdTime == 0 {
+		p.flush()
+	} else if b.timer == nil {
+		b.timer = time.AfterFunc(b.holdTime, p.Flush)
+	}
+}
+
+func (p *Proxy) flush() {
+	b := &p.batch
+	if b.timer != nil {
+		b.timer.Stop()
+		b.timer = nil
+	}
+	if len(b.held) == 0 {
+		return
+	}
+	for i := range b.held {
+		b.held[i].Age = time.Since(b.heldAt[i])
+		if sent, unanswered := b.writes[b.held[i].Call]; unanswered && !sent {
+			b.writes[b.held[i].Call] = true
+			b.sent++
+		}
+	}
+	p.toLeader(wire.Frame{Message: proto.Batch{Requests: b.held}})
+	b.held, b.heldAt = nil, b.heldAt[:0]
+	clear(b.clients)
+}
+
+// forward sends a frame by itself, after what its client has asked before.
+func (p *Proxy) forward(f wire.Frame) {
+	if p.batch.clients[f.Client] {
+		p.flush()
+	}
+	p.toLeader(f)
+}
+
+// unanswered reports whether a call is in use. The leader refuses a request that repeats one.
+func (b *batch) unanswered(call proto.Call) bool {
+	_, writes := b.writes[call]
+	_, arrives := b.arrivals[call]
+	return writes || arrives
+}
+
+func (p *Proxy) write(f wire.Frame, set proto.Set) {
+	p.invalidate(cacheKey{set.Space, string(set.Key)})
+	b := &p.batch
+	if f.Body.Len()+int64(len(set.Key)+len(set.Space)) > maxValue || f.Body.Files() != nil || b.unanswered(callOf(f)) {
+		p.forward(f)
+		return
+	}
+	value, _ := f.Body.Read() // only a file could fail
+	b.writes[callOf(f)] = false
+	p.hold(proto.Batched{Call: callOf(f), Set: &set, Value: value})
+	if b.sent == 0 {
+		p.flush()
+	}
+}
+
+func (p *Proxy) arrive(f wire.Frame, barrier proto.Barrier, rank int) {
+	b := &p.batch
+	if len(barrier.Space) > maxValue || b.unanswered(callOf(f)) {
+		p.forward(f)
+		return
+	}
+	if b.arrived[barrier.Space] == nil {
+		b.arrived[barrier.Space] = map[int]int{}
+	}
+	b.arrivals[callOf(f)] = arrival{barrier.Space, rank}
+	b.arrived[barrier.Space][rank]++
+	p.hold(proto.Batched{Call: callOf(f), Barrier: &barrier})
+	if len(b.arrived[barrier.Space]) == p.view.Count {
+		p.flush()
+	}
+}
+
+// answered forgets a call, and sends the writes that have waited for it.
+func (p *Proxy) answered(call proto.Call) {
+	b := &p.batch
+	if sent, known := b.writes[call]; known {
+		delete(b.writes, call)
+		if sent {
+			b.sent--
+		}
+		if b.sent == 0 && len(b.writes) > 0 {
+			p.flush()
+		}
+	}
+	if a, known := b.arrivals[call]; known {
+		delete(b.arrivals, call)
+		ranks := b.arrived[a.space]
+		ranks[a.rank]--
+		if ranks[a.rank] == 0 {
+			delete(ranks, a.rank)
+		}
+		if len(ranks) == 0 {
+			delete(b.arrived, a.space)
+			p.barrierPassed(a.space)
+		}
+	}
+}
+
+// dropCalls forgets the arrivals of a client that has gone, and reports whether it had any. Its writes are answered.
+func (p *Proxy) dropCalls(client uint32) (waiting bool) {
+	for call := range p.batch.arrivals {
+		if call.Client == client {
+			p.answered(call)
+			waiting = true
+		}
+	}
+	return waiting
+}

@@ -1,0 +1,87 @@
+package framework
+
+import (
+	"fmt"
+	"net"
+	"net/netip"
+
+	"github.com/muster/muster/internal/host/port"
+	"github.com/muster/muster/internal/job"
+	"github.com/muster/muster/internal/store/acl"
+	"github.com/muster/muster/internal/store/c10d"
+)
+
+// Site is where an attempt's services run.
+type Site struct {
+	Spec    job.Spec
+	Plan    job.Plan
+	Addrs   []string              // where the ranks of each of the plan's shares are reached
+	Host    string                // to listen on; empty for every address
+	Allowed func(netip.Addr) bool // the gang's addresses
+	Notice  func(string)          // may be called from any goroutine
+}
+
+// Services is what the leader's host offers to one attempt.
+type Services struct {
+	Ports map[string]int // becomes job.LocalView.Ports
+	Addrs []string       // becomes job.LocalView.Addrs
+	Store *Store         // nil unless muster hosts a framework's store
+
+	site    Site
+	closers []func()
+}
+
+// Store is what the leader needs of a framework's store in order to tell who waits in it.
+type Store struct {
+	Name     string // in a sentence
+	Port     int
+	Waits    func() []c10d.Wait
+	Requests func() uint64
+	// Ranks that have loaded Library and sleep, though the store has had no request, get the Hint.
+	Library, Hint string
+}
+
+// Serve takes the ports that the job's frameworks need, and starts the servers that muster runs for them.
+func Serve(site Site) (*Services, error) {
+	s := &Services{Ports: map[string]int{}, site: site}
+	for _, f := range of(site.Spec) {
+		if f.serve == nil {
+			continue
+		}
+		if err := f.serve(s); err != nil {
+			s.Close()
+			return nil, err
+		}
+	}
+	return s, nil
+}
+
+// listen takes a port for a server of ours. Its clients cannot authenticate, so only the gang may reach it.
+func (s *Services) listen(name string, want int) (net.Listener, error) {
+	l, err := port.Listen(s.site.Host, want, s.site.Spec.Ports)
+	if err != nil {
+		return nil, err
+	}
+	s.Ports[name] = port.Of(l)
+	full := func(err error) {
+		s.site.Notice(fmt.Sprintf("clients of port %d (%s) are turned away, as %v", port.Of(l), name, err))
+	}
+	return acl.Listener(l, s.site.Allowed, full), nil
+}
+
+// hold takes a port for a server of the framework's own.
+func (s *Services) hold(name string, want int) error {
+	held, err := port.Hold(want, s.site.Spec.Ports)
+	if err == nil {
+		s.Ports[name] = held.Port
+		s.closers = append(s.closers, func() { held.Close() })
+	}
+	return err
+}
+
+// Close stops the servers and frees the ports.
+func (s *Services) Close() {
+	for _, closer := range s.closers {
+		closer()
+	}
+}

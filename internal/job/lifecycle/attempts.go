@@ -1,0 +1,99 @@
+package lifecycle
+
+import (
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/muster/muster/internal/job"
+)
+
+// What the end of an attempt means, for each kind of role.
+
+func (m *Machine) programEnded(r *role) {
+	v := r.evidence.Verdict()
+	if r.cause != nil {
+		v = *r.cause
+	}
+	switch {
+	case v.ExitCode == 0 || m.outcome != nil:
+	case r.cause == nil && slices.ContainsFunc(m.active(job.Driver), func(d *role) bool { return d.evidence.Precedes(r.evidence) }):
+	case m.final || r.view.Attempt >= r.MaxRestarts:
+		m.decide(v)
+	default:
+		m.record(r, v)
+		if len(m.nodes) < len(m.plan.Shares) {
+			m.makePlan()
+		}
+		r.wanted = true
+		m.do(job.Notice{Lines: append(slices.Clip(v.Lines), fmt.Sprintf("restarting (%d of %d)", r.view.Attempt+1, r.MaxRestarts))})
+	}
+}
+
+func (m *Machine) record(r *role, v job.Verdict) {
+	v.Attempt = r.view.Attempt
+	m.do(job.Record{Verdict: v})
+}
+
+func (m *Machine) workersEnded(r *role) {
+	if r.late != nil && m.outcome == nil {
+		m.breakPool(r, r.evidence.LateVerdict(r.late, m.spec.StartTimeout))
+	}
+}
+
+func (m *Machine) breakPool(r *role, cause job.Verdict) {
+	r.cause = &cause
+	m.record(r, cause)
+	if r.wanted { // the client that has asked for fresh workers must not hear of the old ones
+		return
+	}
+	m.revokeSuccess(cause)
+	if len(r.unready) > 0 && r.view.Attempt == 0 && !r.Command.IsZero() && !m.driven() {
+		m.decide(cause) // the user's own worker command has never worked
+	}
+	m.do(job.Broken{Role: r.Name, Cause: cause})
+	if !m.ending() && !m.driven() && len(r.unready) == 0 { // else its driver tells the user
+		m.do(job.Notice{Lines: append(slices.Clip(cause.Lines), "the pool is broken until a client restarts it")})
+	}
+}
+
+// revokeSuccess takes back a driver's success if tasks that it left behind are lost, since it is not there to be told.
+func (m *Machine) revokeSuccess(cause job.Verdict) {
+	if m.gang.draining && m.outcome.ExitCode == 0 && m.hasDriver() {
+		m.outcome = &cause
+	}
+}
+
+func (m *Machine) hasDriver() bool {
+	return slices.ContainsFunc(m.roles, func(r *role) bool { return r.Kind == job.Driver })
+}
+
+func (m *Machine) driverEnded(r *role) {
+	v := r.evidence.DriverVerdict(m.gang.cause)
+	if v.ExitCode != 0 && (!m.gang.failed() || r.evidence.Precedes(m.gang.evidence)) {
+		m.decide(v)
+	}
+	next := slices.IndexFunc(m.roles, func(other *role) bool { return other.After == r.Name })
+	switch {
+	case m.final:
+	case m.gang.Kind == job.Workers:
+		m.decide(v)
+		if v.ExitCode == 0 {
+			m.drain(m.gang, time.Time{})
+		} else if v.Culprit.Signal == 0 {
+			m.drain(m.gang, m.now.Add(m.spec.FailGrace))
+		}
+	case next >= 0 && m.gang.phase == running:
+		m.becomeRunning(m.roles[next])
+	case v.ExitCode != 0:
+		m.finalize()
+	}
+}
+
+// drain lets a pool finish its tasks, for good if there is no deadline.
+func (m *Machine) drain(r *role, by time.Time) {
+	r.draining, r.drainBy = true, by
+	m.do(job.Drain{Role: r.Name})
+}
+
+func (r *role) stopDraining() { r.draining, r.drainBy = false, time.Time{} }

@@ -1,0 +1,257 @@
+package lifecycle
+
+import (
+	"log/slog"
+	"maps"
+	"os"
+	"slices"
+	"syscall"
+	"testing"
+	"time"
+
+	"pgregory.net/rapid"
+
+	"github.com/muster/muster/internal/job"
+	"github.com/muster/muster/internal/testkit"
+)
+
+// TestEveryJobKeepsItsPromises feeds the machine random events from agents that do as they are told, then stops it.
+// The job must end, with nothing running; its verdict must be its first cause; and no process may be killed before its
+// grace is over, or much after.
+func TestEveryJobKeepsItsPromises(t *testing.T) {
+	testkit.Check(t, 10000, func(t *rapid.T) {
+		mode := rapid.SampledFrom([]job.Mode{job.Run, job.Run, job.Drive, job.Serve}).Draw(t, "mode")
+		stopper := mode == job.Run && rapid.IntRange(0, 3).Draw(t, "stopper") == 0
+		spec := newSpec(mode, stopper, rapid.IntRange(0, 3).Draw(t, "sidecar") == 0)
+		spec.Nodes, spec.Gang().Ranks = 3, 4
+		spec.Grace = rapid.SampledFrom([]time.Duration{spec.Grace, time.Second}).Draw(t, "grace")
+		if mode == job.Run && !stopper {
+			spec.Gang().MaxRestarts, spec.MinNodes = rapid.IntRange(0, 2).Draw(t, "restarts"), rapid.IntRange(0, 2).Draw(t, "fewest nodes")
+		}
+		w := &world{t: t, spec: spec, now: time.Unix(1, 0), live: map[job.Process]int{}, lost: map[int]bool{}, told: map[string]time.Time{}}
+		w.machine = New(spec, slog.New(slog.DiscardHandler), w.now)
+		for i := range spec.Nodes {
+			w.step(job.Joined{Node: node(i)})
+		}
+		for range rapid.IntRange(0, 25).Draw(t, "events") {
+			w.disturb()
+		}
+		w.signal(syscall.SIGQUIT)
+		for rounds := 0; w.verdict == nil; rounds++ {
+			if len(w.pending) == 0 && w.machine.Deadline().IsZero() || rounds > 100 {
+				t.Fatalf("it waits for ever, with the gang %s", w.machine.gang.phase)
+			}
+			w.proceed()
+		}
+		if len(w.live) > 0 || len(w.verdict.Lines) > 12 || (w.verdict.ExitCode == 0) != (w.verdict.Reason == job.ReasonOK) {
+			t.Fatalf("it ended with %v running, and the verdict %q", w.live, w.verdict.Lines)
+		}
+		if w.now.Sub(w.signalled) > spec.Grace+time.Second { // the events take a millisecond each
+			t.Fatalf("it ended %s after the signal", w.now.Sub(w.signalled))
+		}
+	})
+}
+
+// world has processes that only SIGKILL ends, or chance.
+type world struct {
+	t       *rapid.T
+	spec    job.Spec
+	machine *Machine
+	now     time.Time
+	live    map[job.Process]int // nodes
+	lost    map[int]bool
+	pending []job.Event
+	verdict *job.Verdict
+
+	told      map[string]time.Time // when each role's present processes were told to end
+	signalled time.Time            // when muster first was
+	impatient bool                 // somebody has waived the grace
+
+	troubled bool   // something has gone wrong in this attempt
+	cause    *cause // the first thing that did, if it admits of no doubt
+}
+
+type cause struct {
+	reason job.Reason
+	code   int
+}
+
+// befall notes trouble. A cause that comes before any other must be the attempt's verdict.
+func (w *world) befall(c *cause) {
+	if !w.troubled && w.verdict == nil && len(w.pending) == 0 {
+		w.cause = c
+	}
+	w.troubled = true
+}
+
+func (w *world) judge(v job.Verdict) {
+	if w.cause != nil && (cause{v.Reason, v.ExitCode}) != *w.cause {
+		w.t.Fatalf("the first cause was %+v, but the verdict is %q", *w.cause, v.Lines)
+	}
+}
+
+func (w *world) step(event job.Event) {
+	for _, action := range w.machine.Step(w.now, event) {
+		switch a := action.(type) {
+		case job.Start:
+			w.start(a.View)
+		case job.Dismiss:
+			w.told[a.Role] = w.now
+		case job.Signal:
+			if a.Signal == syscall.SIGKILL {
+				w.kill(a.Role)
+			} else if _, again := w.told[a.Role]; again {
+				w.t.Fatalf("%s is told twice to end", a.Role)
+			} else {
+				w.told[a.Role] = w.now
+			}
+		case job.Clear:
+			for i := range w.spec.Nodes {
+				w.pending = append(w.pending, job.Cleared{Role: a.Role, Node: i})
+			}
+		case job.Record:
+			if w.spec.Mode == job.Run {
+				w.judge(a.Verdict)
+				w.troubled, w.cause = false, nil
+			}
+		case job.End:
+			w.judge(a.Verdict)
+			w.verdict = &a.Verdict
+		}
+	}
+}
+
+func (w *world) start(view job.View) {
+	for p := range w.live {
+		if p.Role == view.Role {
+			w.t.Fatalf("%v starts while %+v runs", view, p)
+		}
+	}
+	delete(w.told, view.Role)
+	for _, rank := range view.Ranks() {
+		on := view.ShareOf(rank).Node.Index
+		if w.lost[on] {
+			w.t.Fatalf("rank %d is started on a lost node", rank)
+		}
+		w.live[view.Process(rank)] = on
+	}
+}
+
+// kill checks the grace. After a signal, that is --grace; only who was told before it may have --fail-grace instead.
+func (w *world) kill(role string) {
+	told, wasTold := w.told[role]
+	graceOver := !w.signalled.IsZero() && !w.now.Before(w.signalled.Add(w.spec.Grace))
+	failGraceOver := wasTold && !w.now.Before(told.Add(w.spec.FailGrace)) && (w.signalled.IsZero() || !told.After(w.signalled))
+	for _, p := range w.processes() {
+		if p.Role != role {
+			continue
+		}
+		if !graceOver && !failGraceOver && !w.impatient && w.spec.Role(role).Kind != job.Sidecar {
+			w.t.Fatalf("%+v is killed at %v; it was told at %v, and muster at %v", p, w.now, told, w.signalled)
+		}
+		w.exit(job.Exit{Process: p, Signal: syscall.SIGKILL, Stopped: true})
+	}
+}
+
+func (w *world) processes() []job.Process {
+	return slices.SortedFunc(maps.Keys(w.live), func(a, b job.Process) int {
+		return len(a.Role)*10 + a.Rank - len(b.Role)*10 - b.Rank + int(a.Role[0]) - int(b.Role[0])
+	})
+}
+
+func (w *world) exit(exit job.Exit) {
+	delete(w.live, exit.Process)
+	w.pending = append(w.pending, job.Exited{Exit: exit})
+}
+
+func (w *world) proceed() {
+	if len(w.pending) > 0 {
+		event := w.pending[0]
+		w.pending = w.pending[1:]
+		w.step(event)
+	} else if next := w.machine.Deadline(); !next.IsZero() {
+		w.befall(nil) // a timeout is trouble too
+		w.now = slices.MaxFunc([]time.Time{w.now, next}, time.Time.Compare)
+		w.step(job.Tick{})
+	}
+}
+
+func (w *world) signal(signal syscall.Signal) {
+	w.befall(&cause{job.ReasonSignal, 128 + int(signal)})
+	w.noteSignal()
+	w.step(job.Signalled{Signal: signal})
+}
+
+func (w *world) noteSignal() {
+	if w.signalled.IsZero() {
+		w.signalled = w.now
+	}
+}
+
+func (w *world) disturb() {
+	w.now = w.now.Add(time.Millisecond)
+	if next := w.machine.Deadline(); !next.IsZero() && next.Before(w.now) {
+		w.now = next
+	}
+	gang, p := job.GangName, job.Process{Role: job.GangName, Rank: rapid.IntRange(0, 3).Draw(w.t, "rank"), Incarnation: w.machine.gang.view.Attempt}
+	switch rapid.IntRange(0, 11).Draw(w.t, "kind") {
+	case 0, 1, 2:
+		w.proceed()
+	case 3, 4, 5:
+		w.endOne()
+	case 6:
+		w.step(rapid.SampledFrom([]job.Event{job.Ready{Process: p}, job.Drained{Role: gang}}).Draw(w.t, "event"))
+	case 7:
+		if w.spec.Gang().Kind == job.Workers {
+			w.step(job.Opened{Role: gang})
+		}
+	case 8:
+		w.signal(syscall.SIGTERM)
+	case 9:
+		if w.machine.Running() {
+			w.befall(&cause{job.ReasonTimeout, job.ExitTimeout})
+			w.step(job.Hung{Role: gang, Verdict: job.Failure(job.ExitTimeout, os.ErrDeadlineExceeded)})
+		}
+	case 10:
+		event := rapid.SampledFrom([]job.Event{job.Raised{Process: p}, job.Needed{Process: p}, job.StopAsked{}, job.StopAsked{Now: true}}).Draw(w.t, "event")
+		if stop, stops := event.(job.StopAsked); stops {
+			w.impatient = w.impatient || stop.Now
+			if w.spec.Mode != job.Serve {
+				w.noteSignal()
+			}
+		}
+		w.befall(nil)
+		w.step(event)
+	case 11:
+		if index := 1 + p.Rank%2; !w.lost[index] {
+			w.befall(&cause{job.ReasonNodeLost, job.ExitInternal})
+			maps.DeleteFunc(w.live, func(_ job.Process, on int) bool { return on == index })
+			w.lost[index] = true
+			w.step(job.Lost{Node: index, Why: "silent"})
+		}
+	}
+}
+
+// endOne has a process end, and the machine hear of it at once.
+func (w *world) endOne() {
+	if len(w.live) == 0 {
+		return
+	}
+	exit := job.Exit{Process: rapid.SampledFrom(w.processes()).Draw(w.t, "who"), PID: 1}
+	tail := rapid.SampledFrom([]string{"", "raised", "victim", "waiter"}).Draw(w.t, "tail")
+	if rapid.Bool().Draw(w.t, "fails") {
+		exit.Code, exit.Tail, exit.Raised = 10+exit.Rank, tails[tail], tail != ""
+	}
+	_, exit.Stopped = w.told[exit.Role]
+	own := exit.Failed() && !exit.Stopped && (tail == "" || tail == "raised")
+	switch kind := w.spec.Role(exit.Role).Kind; {
+	case own && kind == job.Program:
+		w.befall(&cause{job.ReasonRank, exit.Code})
+	case own && kind == job.Driver:
+		w.befall(&cause{job.ReasonDriver, exit.Code})
+	default:
+		w.befall(nil)
+	}
+	delete(w.live, exit.Process)
+	w.step(job.Exited{Exit: exit})
+}

@@ -1,0 +1,210 @@
+package lifecycle
+
+import (
+	"maps"
+	"slices"
+	"syscall"
+	"time"
+
+	"github.com/muster/muster/internal/diagnose"
+	"github.com/muster/muster/internal/job"
+)
+
+type phase string
+
+const (
+	idle     phase = "idle"     // before, between and after attempts
+	running  phase = "running"  //
+	settling phase = "settling" // a process has failed, but the first cause may be yet to show
+	stopping phase = "stopping" // the processes were told to end
+	clearing phase = "clearing" // they have; their leftovers and output are being dealt with
+)
+
+const (
+	// settleTime is how long a rank that may be the first cause gets to end by itself, with its own status.
+	settleTime = 2 * time.Second
+	// killTime is how long SIGKILL may take. Freeing a GPU can be slow; a process in a dead mount never goes.
+	killTime = time.Minute
+)
+
+// role is all that is known of one role's present attempt.
+type role struct {
+	job.Role
+	phase    phase
+	view     job.View
+	evidence *diagnose.Evidence
+	wanted   bool // it is to start, as soon as it is idle
+
+	// cause is why the attempt ends, if the exits will not show that: a hang, or the loss of a node that can be
+	// spared. For a pool, it is why that is broken.
+	cause     *job.Verdict
+	unready   map[int]bool // workers that are still starting
+	late      job.RankSet  // those that were when their time ran out
+	draining  bool
+	uncleared map[int]bool // nodes
+
+	// Deadlines; zero when not set.
+	readyBy, settleBy, drainBy, killAt, giveUpAt time.Time
+}
+
+func newRole(spec job.Role) *role {
+	view := job.View{Role: spec.Name, Attempt: -1}
+	startsLater := spec.Kind == job.Sidecar || spec.After != "" || spec.Kind == job.Workers && spec.Command.IsZero()
+	return &role{Role: spec, phase: idle, view: view, evidence: diagnose.NewEvidence(view), wanted: !startsLater}
+}
+
+// untold reports whether the role's processes have yet to be told to end.
+func (r *role) untold() bool { return r.phase == running || r.phase == settling }
+
+// failed reports whether the attempt is ending for a cause of its own, which what befalls it later must not hide. A
+// pool's failure is its clients' business, and not the job's.
+func (r *role) failed() bool {
+	return r.phase != idle && r.Kind != job.Workers && (r.evidence.Proven() || r.cause != nil)
+}
+
+func (r *role) unreadyRanks() job.RankSet { return slices.Sorted(maps.Keys(r.unready)) }
+
+// advanceRole moves a role to its next phase if the present one is complete.
+func (m *Machine) advanceRole(r *role) {
+	switch r.phase {
+	case idle:
+		if r.wanted && !m.ending() {
+			m.becomeRunning(r)
+		}
+	case running:
+		switch {
+		case r.evidence.Live() == 0:
+			m.becomeClearing(r)
+		case r.Kind == job.Sidecar && m.gang.phase == clearing:
+			m.kill(r)
+		case r.IsGang() && m.ending() && !m.driven() && !r.draining && m.shutdownBy.IsZero():
+			m.dismiss(r)
+		}
+	case settling:
+		// A pool's clients wait for the news, and one that has asked for a restart wants none.
+		enough := r.Kind == job.Workers && (r.evidence.Proven() || r.wanted)
+		if r.evidence.Live() == 0 || r.settleBy.IsZero() || r.evidence.Conclusive() || enough {
+			m.settled(r)
+		}
+	case stopping:
+		if r.evidence.Live() == 0 {
+			m.becomeClearing(r)
+		}
+	case clearing:
+		if len(r.uncleared) == 0 && (!r.IsGang() || len(m.active(job.Sidecar)) == 0) {
+			m.becomeIdle(r)
+		}
+	}
+}
+
+func (m *Machine) become(r *role, next phase) {
+	r.phase, r.readyBy, r.settleBy = next, time.Time{}, time.Time{}
+	m.changed = true
+	m.log.Debug("role", "name", r.Name, "attempt", r.view.Attempt, "phase", next)
+}
+
+func (m *Machine) becomeRunning(r *role) {
+	plan := m.plan
+	if !r.IsGang() {
+		plan = job.Single(m.nodes[0])
+	}
+	r.view = job.NewView(r.Name, r.view.Attempt+1, plan)
+	r.evidence, r.wanted, r.cause, r.late = diagnose.NewEvidence(r.view), false, nil, nil
+	m.become(r, running)
+	if r.Kind == job.Workers {
+		r.unready, r.readyBy = map[int]bool{}, m.now.Add(m.spec.StartTimeout)
+		for rank := range plan.Size {
+			r.unready[rank] = true
+		}
+	}
+	if r.ShutdownTimeout > 0 {
+		m.shutdownBy = m.now.Add(r.ShutdownTimeout)
+	}
+	m.do(job.Start{View: r.view})
+	for _, sidecar := range m.roles {
+		if r.IsGang() && sidecar.Kind == job.Sidecar {
+			m.becomeRunning(sidecar)
+		}
+	}
+}
+
+func (m *Machine) becomeSettling(r *role) {
+	m.become(r, settling)
+	r.settleBy = m.now.Add(min(settleTime, m.spec.FailGrace))
+}
+
+// settled acts on the failure of a gang.
+func (m *Machine) settled(r *role) {
+	if r.Kind == job.Workers {
+		m.breakPool(r, r.evidence.Verdict())
+	} else if m.driven() { // a driver cannot follow its ranks into another attempt
+		m.finalize()
+		for _, driver := range m.active(job.Driver) {
+			m.stop(driver, syscall.SIGTERM)
+		}
+	}
+	m.stop(r, syscall.SIGTERM)
+}
+
+// becomeStopping returns the grace that the role's processes have, and whether any is there to be told. After a signal
+// to muster they have what is left of that grace, however else they come to be stopped.
+func (m *Machine) becomeStopping(r *role) (grace time.Duration, tell bool) {
+	if !r.untold() {
+		return 0, false
+	}
+	m.become(r, stopping)
+	if r.killAt.IsZero() {
+		r.killAt = m.now.Add(m.spec.FailGrace)
+	}
+	return r.killAt.Sub(m.now), r.evidence.Live() > 0
+}
+
+// stop signals a role's processes to end, unless they have been told.
+func (m *Machine) stop(r *role, signal syscall.Signal) {
+	if grace, tell := m.becomeStopping(r); tell {
+		m.do(job.Signal{Role: r.Name, Signal: signal, Grace: grace})
+	}
+}
+
+// dismiss stops a gang that has done nothing wrong, but is no longer needed.
+func (m *Machine) dismiss(r *role) {
+	if r.Kind != job.Workers {
+		m.stop(r, syscall.SIGTERM)
+	} else if grace, tell := m.becomeStopping(r); tell {
+		m.do(job.Dismiss{Role: r.Name, Grace: grace})
+	}
+}
+
+// kill ends a role's grace.
+func (m *Machine) kill(r *role) {
+	if r.phase == idle || !r.giveUpAt.IsZero() {
+		return
+	}
+	m.becomeStopping(r)
+	r.killAt, r.giveUpAt = time.Time{}, m.now.Add(killTime)
+	m.do(job.Signal{Role: r.Name, Signal: syscall.SIGKILL})
+}
+
+func (m *Machine) becomeClearing(r *role) {
+	m.become(r, clearing)
+	r.uncleared = map[int]bool{}
+	for _, share := range r.view.Shares {
+		if _, present := m.nodes[share.Node.Index]; present {
+			r.uncleared[share.Node.Index] = true
+		}
+	}
+	m.do(job.Clear{Role: r.Name, LastWords: r.evidence.Troubled() || r.late != nil})
+}
+
+func (m *Machine) becomeIdle(r *role) {
+	m.become(r, idle)
+	r.killAt, r.giveUpAt = time.Time{}, time.Time{}
+	switch r.Kind {
+	case job.Program:
+		m.programEnded(r)
+	case job.Workers:
+		m.workersEnded(r)
+	case job.Driver:
+		m.driverEnded(r)
+	}
+}

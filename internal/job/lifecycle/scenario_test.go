@@ -1,0 +1,144 @@
+package lifecycle
+
+import (
+	"errors"
+	"fmt"
+	"log/slog"
+	"strings"
+	"testing"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/muster/muster/internal/job"
+	"github.com/muster/muster/internal/testkit"
+)
+
+// TestScenarios plays the files in testdata. "job" begins a scenario, in which all nodes have joined unless it says how
+// many are absent. Events and actions concern the gang, unless they name another role.
+func TestScenarios(t *testing.T) {
+	var s scenario
+	testkit.Play(t, s.play)
+}
+
+type scenario struct {
+	machine *Machine
+	now     time.Time
+	actions []string
+}
+
+const traceback = "Traceback (most recent call last):\n  File \"train.py\", line "
+
+var tails = map[string]string{
+	"raised":  traceback + "88, in step\n    check(loss)\nValueError: loss is NaN\n",
+	"victim":  traceback + "90, in step\nRuntimeError: Connection closed by peer\n",
+	"waiter":  traceback + "90, in step\nRuntimeError: [gloo/transport/tcp/unbound_buffer.cc:78] Timed out waiting 3000ms for recv operation to complete\n",
+	"awaits2": traceback + "90, in step\nmuster.Timeout: rank 2 has not reached the barrier\n",
+}
+
+func newSpec(mode job.Mode, stopper, sidecar bool) job.Spec {
+	spec := job.NewSpec(mode)
+	if stopper {
+		spec.Roles = append(spec.Roles, job.Role{Name: job.DriverName, Kind: job.Driver},
+			job.Role{Name: "stopper", Kind: job.Driver, After: job.DriverName, ShutdownTimeout: 2 * time.Minute})
+	}
+	if sidecar {
+		spec.Roles = append(spec.Roles, job.Role{Name: "scheduler", Kind: job.Sidecar})
+	}
+	return spec
+}
+
+func node(i int) job.Node {
+	return job.Node{Index: i, Host: fmt.Sprint("n", i), HostID: fmt.Sprint("n", i)}
+}
+
+// process is the present incarnation of a rank, or of the role that the line names.
+func (s *scenario) process(line testkit.Line) job.Process {
+	r, rank := s.machine.gang, line.Int("")
+	if named := s.machine.role(line.Arg); named != nil {
+		r, rank = named, job.Nobody
+	}
+	p := job.Process{Role: r.Name, Rank: rank, Incarnation: max(0, r.view.Attempt)}
+	if line.Has("stale") {
+		p.Incarnation--
+	}
+	return p
+}
+
+func (s *scenario) play(t *testing.T, line testkit.Line) []string {
+	s.actions = nil
+	switch line.Verb {
+	case "job":
+		spec := newSpec(job.Mode(line.Arg), line.Has("driver"), line.Has("sidecar"))
+		spec.Gang().Ranks, spec.Gang().MaxRestarts = line.Int("n"), line.Int("restarts")
+		spec.Nodes, spec.MinNodes, spec.LastCall = max(1, line.Int("nodes")), line.Int("min"), 30*time.Second
+		s.now = time.Unix(0, 0)
+		s.machine = New(spec, slog.New(slog.DiscardHandler), s.now)
+		for i := range spec.Nodes - line.Int("absent") {
+			s.step(job.Joined{Node: node(i)})
+		}
+	case "exit":
+		exit := job.Exit{Process: s.process(line), PID: 100, Code: line.Int("code"), Signal: unix.SignalNum(line.Text("signal")), Ran: time.Second}
+		exit.Stopped, exit.Unfinalized, exit.Ago = line.Has("stopped"), line.Has("unfinalized"), line.Span("ago")
+		exit.Tail, exit.Raised = tails[line.Text("tail")], line.Has("tail")
+		s.step(job.Exited{Exit: exit})
+	case "wait":
+		until := s.now.Add(line.Span(""))
+		for next := s.machine.Deadline(); !next.IsZero() && !next.After(until); next = s.machine.Deadline() {
+			s.now = next
+			s.step(job.Tick{})
+		}
+		s.now = until
+	default:
+		p, gang, n := s.process(line), job.GangName, line.Int("")
+		event, known := map[string]job.Event{
+			"join": job.Joined{Node: node(n)}, "lost": job.Lost{Node: n, Why: "silent"}, "cleared": job.Cleared{Role: p.Role, Node: n},
+			"raised": job.Raised{Process: p}, "needed": job.Needed{Process: p}, "ready": job.Ready{Process: p},
+			"signal": job.Signalled{Signal: unix.SignalNum(line.Arg), Again: line.Has("again")}, "stop": job.StopAsked{},
+			"open": job.Opened{Role: gang}, "drained": job.Drained{Role: gang}, "failed": job.Fail(job.ExitInternal, "a keeper was killed"),
+			"hung": job.Hung{Role: gang, Verdict: job.Failure(job.ExitTimeout, errors.New("no progress"))},
+		}[line.Verb]
+		if !known {
+			t.Fatalf("unknown event %q", line.Verb)
+		}
+		s.step(event)
+	}
+	s.now = s.now.Add(time.Millisecond)
+	return s.actions
+}
+
+func (s *scenario) step(event job.Event) {
+	other := func(role string) string {
+		if role == job.GangName {
+			return ""
+		}
+		return " the " + role
+	}
+	for _, action := range s.machine.Step(s.now, event) {
+		text, lines := strings.ToLower(strings.TrimPrefix(fmt.Sprintf("%T", action), "job.")), []string(nil)
+		switch a := action.(type) {
+		case job.Planned, job.Gone:
+			continue
+		case job.Start:
+			text += other(a.View.Role)
+			if a.View.Role == job.GangName {
+				text += fmt.Sprintf(" attempt %d, of %d", a.View.Attempt, a.View.Size)
+			}
+		case job.Signal:
+			text = job.SignalName(a.Signal) + strings.Replace(other(a.Role), " ", " to ", 1)
+		case job.Clear:
+			text += other(a.Role)
+		case job.Record:
+			text += fmt.Sprintf(" attempt %d: %s", a.Verdict.Attempt, a.Verdict)
+		case job.Broken:
+			lines = a.Cause.Lines
+		case job.Notice:
+			if lines = a.Lines; lines == nil {
+				continue
+			}
+		case job.End:
+			text, lines = fmt.Sprintf("end with %d, %s", a.Verdict.ExitCode, a.Verdict.Reason), a.Verdict.Lines
+		}
+		s.actions = append(s.actions, strings.Join(append([]string{text}, lines...), "\n    "))
+	}
+}

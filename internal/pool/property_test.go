@@ -1,0 +1,190 @@
+package pool
+
+import (
+	"maps"
+	"slices"
+	"testing"
+	"time"
+
+	"pgregory.net/rapid"
+
+	"github.com/muster/muster/internal/job"
+	"github.com/muster/muster/internal/testkit"
+	"github.com/muster/muster/internal/wire/proto"
+)
+
+const size = 3
+
+// TestEveryPoolKeepsItsPromises plays random drivers against workers that finish, fail and die at random. All ranks
+// must get their tasks in one order, and none twice. Once the workers have finished, every call must be over and every
+// item answered. Every body must be freed once, and not be used after that.
+func TestEveryPoolKeepsItsPromises(t *testing.T) {
+	testkit.Check(t, 3000, func(t *rapid.T) {
+		w := &world{t: t, machine: newMachine(), firstDriver: 'a', now: time.Unix(0, 0), bodies: map[Body]bool{}, calls: map[call]int{}}
+		w.step(job.Planned{Plan: job.Plan{Size: size}})
+		w.step(fromDriver('a', 0, open, nil))
+		for range rapid.IntRange(0, 60).Draw(t, "events") {
+			w.disturb()
+		}
+		for rounds := 0; w.finishOne() || w.wait(); rounds++ {
+			if rounds > 1000 {
+				t.Fatal("it never comes to rest")
+			}
+		}
+		if len(w.calls) > 0 || len(w.bodies) > 0 || len(w.machine.tasks) > 0 {
+			t.Fatalf("at rest with the calls %v, the bodies %v and %d tasks", w.calls, w.bodies, len(w.machine.tasks))
+		}
+	})
+}
+
+type call struct {
+	client Client
+	number uint64
+}
+
+type world struct {
+	t           *rapid.T
+	machine     *Machine
+	now         time.Time
+	count       int
+	attempts    int
+	firstDriver Client // of the two that are there
+
+	queues [size][]uint64 // what each worker has yet to finish
+	last   [size]uint64
+	bodies map[Body]bool
+	calls  map[call]int // the results that each is still to get
+}
+
+func (w *world) body() Body {
+	w.count++
+	w.bodies[w.count] = true
+	return w.count
+}
+
+func (w *world) use(body Body) {
+	if body != nil && !w.bodies[body] {
+		w.t.Fatalf("body %v is used after it was freed", body)
+	}
+}
+
+func (w *world) step(event any) {
+	restarts := false
+	for _, action := range w.machine.Step(w.now, event) {
+		switch a := action.(type) {
+		case Assign:
+			w.use(a.Body)
+			for _, rank := range a.Ranks {
+				if a.Task <= w.last[rank] {
+					w.t.Fatalf("rank %d gets task %d after task %d", rank, a.Task, w.last[rank])
+				}
+				w.queues[rank], w.last[rank] = append(w.queues[rank], a.Task), a.Task
+			}
+		case Free:
+			w.use(a.Body)
+			delete(w.bodies, a.Body)
+		case Send:
+			w.use(a.Body)
+			w.received(a)
+		case Tell:
+			_, opened := a.Event.(job.Opened)
+			restarts = restarts || opened
+		}
+	}
+	if restarts {
+		w.queues = [size][]uint64{}
+		w.step(job.Start{View: job.View{Attempt: w.attempts}})
+		w.step(job.Serving{})
+		w.attempts++
+	}
+}
+
+func (w *world) received(send Send) {
+	c := call{send.To, send.Call}
+	switch send.Message.(type) {
+	case proto.Result:
+		w.calls[c]--
+		if w.calls[c] < 0 && send.To >= w.firstDriver {
+			w.t.Fatalf("%+v gets a result after it was over", c)
+		}
+		if w.calls[c] <= 0 {
+			delete(w.calls, c)
+		}
+	case proto.Error, proto.OK:
+		delete(w.calls, c)
+	}
+}
+
+func (w *world) finish(rank int, result proto.Result) {
+	task := w.queues[rank][0]
+	w.queues[rank] = w.queues[rank][1:]
+	w.step(fromWorker(rank, task, result, w.body()))
+}
+
+func (w *world) finishOne() bool {
+	rank := slices.IndexFunc(w.queues[:], func(queue []uint64) bool { return len(queue) > 0 })
+	if rank >= 0 {
+		w.finish(rank, proto.Result{})
+	}
+	return rank >= 0
+}
+
+func (w *world) wait() bool {
+	next := w.machine.Deadline()
+	if !next.IsZero() {
+		w.now = next
+		w.step(job.Tick{})
+	}
+	return !next.IsZero()
+}
+
+func (w *world) disturb() {
+	driver, rank := w.firstDriver+Client(rapid.IntRange(0, 1).Draw(w.t, "driver")), rapid.IntRange(0, size-1).Draw(w.t, "rank")
+	earlier := w.count - rapid.IntRange(0, 4).Draw(w.t, "earlier")
+	switch rapid.IntRange(0, 13).Draw(w.t, "kind") {
+	case 0, 1, 2, 3:
+		w.submit(driver)
+	case 4, 5, 6:
+		if len(w.queues[rank]) > 0 {
+			w.finish(rank, proto.Result{Error: errorTexts[rapid.SampledFrom([]string{"", "", "raised", "victim"}).Draw(w.t, "error")]})
+		}
+	case 7:
+		if len(w.queues[rank]) > 0 {
+			body := w.body()
+			w.calls[call{Client(rank), uint64(w.count)}] = 1
+			w.step(fromWorker(rank, uint64(w.count), proto.Item{Task: w.queues[rank][0]}, body))
+		}
+	case 8:
+		w.step(fromDriver(driver, earlier, proto.Cancel{}, nil))
+	case 9:
+		if d := w.machine.drivers[driver]; d != nil && d.tasks[uint64(earlier)] != nil && !d.tasks[uint64(earlier)].assigned {
+			delete(w.calls, call{driver, uint64(earlier)})
+		}
+		w.step(fromDriver(driver, 0, proto.Withdraw{Task: uint64(earlier)}, nil))
+	case 10:
+		w.wait()
+	case 11:
+		w.step(Detached{w.firstDriver})
+		maps.DeleteFunc(w.calls, func(c call, _ int) bool { return c.client == w.firstDriver })
+		w.firstDriver++
+	case 12:
+		w.queues = [size][]uint64{}
+		w.step(job.Broken{Cause: job.Verdict{Lines: []string{"a worker died"}}})
+	case 13:
+		w.step(fromDriver(driver, 0, proto.Open{Worker: open.Worker, Restart: true}, nil))
+	}
+}
+
+func (w *world) submit(driver Client) {
+	mask := rapid.IntRange(1, 1<<size-1).Draw(w.t, "ranks")
+	submit := proto.Submit{Ranks: job.RanksWhere(size, func(rank int) bool { return mask>>rank&1 == 1 })}
+	submit.Timeout = time.Duration(rapid.IntRange(0, 1).Draw(w.t, "timeout")) * time.Second
+	body, number := w.body(), w.count
+	if rapid.Bool().Draw(w.t, "scatter") {
+		for range submit.Ranks {
+			w.step(fromDriver(driver, number, proto.Stage{}, w.body()))
+		}
+	}
+	w.calls[call{driver, uint64(number)}] = len(submit.Ranks)
+	w.step(fromDriver(driver, number, submit, body))
+}
