@@ -60,6 +60,12 @@ def test_imports_point_down_the_table_of_packages():
     assert upward == []
 
 
+def test_the_files_that_the_architecture_names_exist():
+    names = re.findall(r"`((?:\w+/)+\w+\.(?:go|py))`", (DOCS / "architecture.md").read_text())
+    assert len(names) > 30
+    assert [name for name in names if not any((REPOSITORY / top / name).exists() for top in ("", "internal"))] == []
+
+
 def test_the_readmes_figures_are_the_current_ones():
     speed = (REPOSITORY / "README.md").read_text().partition("## Speed")[2].partition("\n## ")[0]
     rows = [re.findall(r"[\d.]+ [mµ]?s\b", line)[:2] for line in speed.splitlines() if re.search(r"s \| \d", line)]

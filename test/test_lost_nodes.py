@@ -77,6 +77,35 @@ def test_a_driver_hears_of_a_lost_node(muster, net):
     assert leader.said[-1].startswith("lost node 1 (n2), with rank 1: silent")
 
 
+@pytest.mark.parametrize("call", ["muster.barrier()", "world.barrier()"])
+def test_a_lost_leader_is_no_ranks_fault(muster, net, call):
+    script = muster.script(f"""
+        import signal, time, muster
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        world = muster.world()
+        world.barrier()
+        print("up")
+        try:
+            {call} if muster.rank() else time.sleep(600)
+        except muster.RankDied as error:
+            print(error.rank, error)
+    """)
+    leader, *others = gang(muster, net, "--fail-grace", "1m", sys.executable, script)
+    leader.signal(signal.SIGKILL)
+    for line in set(finish(others, 125)) - {"up"} or [""]:
+        assert line.startswith("-1 the job has ended: lost node 0 (n1), the leader")
+
+
+def test_ranks_that_were_signalled_keep_their_grace_when_the_leader_is_lost(muster, net):
+    script = "trap 'echo saving; sleep 4; echo saved; exit' TERM; echo up; while :; do sleep 0.1; done"
+    leader, *others = gang(muster, net, "sh", "-c", script)
+    leader.signal(signal.SIGTERM)
+    for one in others:
+        one.expect("^saving")
+    leader.signal(signal.SIGKILL)
+    assert finish(others, 125).count("saved") == 2
+
+
 def test_an_agent_that_gives_up_a_stalled_leader_is_not_blamed(muster, net):
     running = gang(muster, net, *STAY)
     net.signal("n1", signal.SIGSTOP)

@@ -145,3 +145,22 @@ def test_ranks_never_inherit_an_ignored_sigint(muster):
     jobs = "trap '' INT; for _ in $(seq 20); do muster run grep SigIgn /proc/self/status; done"
     masks = muster.spawn("sh", "-c", jobs).wait().expect(r"SigIgn:\s+(\w+)", 20)
     assert not any(int(mask, 16) & 1 << signal.SIGINT - 1 for mask in masks)
+
+
+def test_a_program_that_cannot_be_read_yet_does_not_hold_up_a_signal(muster):
+    """A lease makes every open wait, as a hung mount does."""
+    program = muster.script("#!/bin/sh\n", "program")
+    holder = muster.script("""
+        import fcntl, signal, time
+        signal.signal(signal.SIGIO, lambda *_: print("opened", flush=True))
+        file = open("program")
+        fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_WRLCK)
+        print("held", flush=True)
+        time.sleep(600)
+    """)
+    lease = muster.spawn(sys.executable, holder)
+    lease.expect("^held")
+    job = muster.start("run", "-n", 2, "--grace", "100ms", program)
+    lease.expect("^opened")
+    job.signal(signal.SIGTERM)
+    job.wait(143, timeout=40)  # the kernel breaks a lease after 45 seconds

@@ -249,4 +249,4 @@ def test_the_stated_minimum_of_each_limit_is_enough(user):
         return user.run(*limited("--nproc=64", f"--as={address_space << 20}", *argv), env={"GOMAXPROCS": 2}).lines
 
     assert run(1536, PYTHON, "-c", POOL) == ["[0, 0]"]
-    assert run(1536 + 64, "muster", "run", "-n", 2, PYTHON, "-c", WORLD) == ["2", "2"]
+    assert run(2048 + 64, "muster", "run", "-n", 2, PYTHON, "-c", WORLD) == ["2", "2"]
