@@ -28,15 +28,14 @@ type driver struct {
 	session *client.Session
 	room    *semaphore.Weighted
 
-	mu      sync.Mutex
-	calls   map[uint64]*call
-	streams map[uint64]*call // those of the calls
-	closed  error            // why there are no more
+	mu     sync.Mutex
+	calls  map[uint64]*call
+	closed error // why there are no more
 }
 
 // call is one submitted task.
 type call struct {
-	id      uint64 // rises in the pool's order
+	id      uint64
 	name    string
 	ranks   []int
 	weight  int64
@@ -49,7 +48,7 @@ type call struct {
 }
 
 func newDriver(session *client.Session) *driver {
-	d := &driver{session: session, room: semaphore.NewWeighted(queueBytes), calls: map[uint64]*call{}, streams: map[uint64]*call{}}
+	d := &driver{session: session, room: semaphore.NewWeighted(queueBytes), calls: map[uint64]*call{}}
 	session.Handle(d.handleUnasked)
 	go func() {
 		<-session.Done()
@@ -92,9 +91,6 @@ func (p *Pool) start(ctx context.Context, submit proto.Submit, bodies []*wire.Bl
 
 	id := d.session.Expect(func(f wire.Frame) bool { d.handleReply(ctx, c, f); return false })
 	c.id, d.calls[id] = id, c
-	if items != nil {
-		d.streams[id] = c
-	}
 	submit.Ranks = p.ranks
 	if len(bodies) == 1 {
 		d.session.Send(wire.Frame{Message: submit, Call: id, Body: bodies[0]})
@@ -108,9 +104,6 @@ func (p *Pool) start(ctx context.Context, submit proto.Submit, bodies []*wire.Bl
 		d.cancel(c)
 		time.AfterFunc(client.CancelTime, func() { d.fail(c, context.Cause(ctx)) })
 	})
-	for _, stream := range d.streams {
-		d.unblock(stream)
-	}
 	return c
 }
 
@@ -158,7 +151,6 @@ func (d *driver) finish(c *call, err error) {
 		d.cancel(c)
 	}
 	delete(d.calls, c.id)
-	delete(d.streams, c.id)
 	d.session.Forget(c.id)
 	c.unwatch()
 	c.err = err
@@ -173,12 +165,17 @@ func (d *driver) handleUnasked(f wire.Frame) {
 	case proto.Item:
 		d.mu.Lock()
 		defer d.mu.Unlock()
-		if stream := d.streams[m.Task]; stream != nil && err != nil {
+		switch stream := d.calls[m.Task]; {
+		case stream == nil || stream.items == nil:
+		case err != nil:
 			d.finish(stream, err)
-		} else if stream != nil {
+		default:
 			stream.items.push(bufferedItem{f.Call, m.Rank, data})
-			d.unblock(stream)
 		}
+	case proto.Blocking:
+		d.mu.Lock()
+		defer d.mu.Unlock()
+		d.unblock(d.calls[m.Task])
 	case proto.Output:
 		to := os.Stdout
 		if m.Stderr {

@@ -268,6 +268,11 @@ func TestStreamsMayBeReadInAnyOrderWithCallsInBetween(t *testing.T) {
 
 func TestACallBehindAFullStreamFailsAndNamesIt(t *testing.T) {
 	ctx, pool := startPool(t, 2)
+	guest, err := muster.Attach(ctx, "")
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer guest.Close()
 	read := 0
 	for item, err := range countUp.Stream(ctx, pool.On(0), 1<<40) {
 		if err != nil || item.Value != read {
@@ -277,9 +282,11 @@ func TestACallBehindAFullStreamFailsAndNamesIt(t *testing.T) {
 			if _, err := pid.Call(ctx, pool.On(1), nothing{}); err != nil {
 				t.Errorf("on another rank: %v", err)
 			}
-			_, err := pid.Call(ctx, pool, nothing{})
-			if err := refused(err, "task pid waits behind the stream count up"); err != nil {
-				t.Error(err)
+			for _, driver := range []*muster.Pool{guest, pool} {
+				_, err := pid.Call(ctx, driver, nothing{})
+				if err := refused(err, "task pid waits behind the stream count up"); err != nil {
+					t.Error(err)
+				}
 			}
 		}
 		read++

@@ -4,7 +4,6 @@ import (
 	"context"
 	"fmt"
 	"iter"
-	"slices"
 	"sync"
 	"time"
 
@@ -134,48 +133,26 @@ func (d *driver) acknowledge(b *itemBuffer, number uint64) {
 	}
 }
 
-// unblock buffers a stream's items while work waits behind it, or fails that work. The caller holds d.mu.
+// unblock buffers a stream's items, as work waits behind it, or has that work fail. The caller holds d.mu.
 func (d *driver) unblock(stream *call) {
-	b := stream.items
-	if len(b.unacknowledged) == 0 || b.rechecking {
+	if stream == nil || stream.items == nil {
 		return
 	}
-	waiting := d.behind(stream)
+	b := stream.items
 	switch unread := time.Since(b.lastRead); {
-	case len(waiting) == 0:
 	case len(b.queue) < bufferItems*len(stream.ranks) && b.bytes < bufferBytes:
 		for number := range b.unacknowledged {
 			d.acknowledge(b, number)
 		}
-	case unread < unreadTime:
+	case unread >= unreadTime:
+		d.session.Send(wire.Frame{Message: proto.BufferFull{Task: stream.id}})
+	case !b.rechecking:
 		b.rechecking = true
 		time.AfterFunc(unreadTime-unread, func() {
 			d.mu.Lock()
 			defer d.mu.Unlock()
 			b.rechecking = false
-			if d.streams[stream.id] != nil {
-				d.unblock(stream)
-			}
+			d.unblock(d.calls[stream.id])
 		})
-	default:
-		for _, c := range waiting {
-			d.cancel(c)
-			d.finish(c, fmt.Errorf("task %s waits behind the stream %s, whose buffer is full: read it or leave its loop", c.name, stream.name))
-		}
 	}
-}
-
-// behind lists the later calls that need a rank which is still in the stream.
-func (d *driver) behind(stream *call) (waiting []*call) {
-	inStream := func(rank int) bool {
-		_, runs := slices.BinarySearch(stream.ranks, rank)
-		_, finished := stream.results[rank]
-		return runs && !finished
-	}
-	for id, c := range d.calls {
-		if id > stream.id && slices.ContainsFunc(c.ranks, inStream) {
-			waiting = append(waiting, c)
-		}
-	}
-	return waiting
 }

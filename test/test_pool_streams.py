@@ -64,7 +64,7 @@ def test_a_call_behind_a_full_stream_fails_and_names_it(pool, item):
         pool.submit_sync(m.rank)
     assert "stream endless" in str(pool.submit(m.rank)[0].exception())
     with pytest.raises(m.Error, match="stream endless"):
-        next(pool.stream(range, 1))
+        list(pool.stream(range, 1))
     assert list(itertools.islice(stream, 12)) == [(0, item)] * 12
     stream.close()
     assert pool.submit_sync(m.rank) == [0, 1]
@@ -76,6 +76,20 @@ def test_streams_may_be_read_in_any_order(pool):
     for first, stream in reversed(list(zip(firsts, streams, strict=True))):
         items = [first, *stream]
         assert [[item for rank, item in items if rank == r] for r in range(2)] == [list(range(500))] * 2
+
+
+def test_an_unread_stream_does_not_hold_up_another_driver(muster):
+    muster.start("serve", "-n", 2, "--name", "shared")
+    eventually(lambda: "shared" in muster.run("ps").stdout)
+    with m.Pool(job="shared") as one, m.Pool(job="shared") as other:
+        stream = one.stream(range, 100)
+        next(stream)
+        assert other.submit_sync(m.rank) == [0, 1] and len(list(stream)) == 199
+        with one.stream(endless) as stream:
+            next(stream)
+            with pytest.raises(m.Error, match="behind the stream endless, whose buffer is full: another driver"):
+                other.submit_sync(m.rank)
+        assert other.submit_sync(m.rank) == [0, 1]
 
 
 def test_the_loop_may_submit_and_wait(pool):

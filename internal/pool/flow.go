@@ -29,7 +29,12 @@ func (m *Machine) passItem(r Request, item proto.Item) error {
 	if t == nil || t.number != item.Task || t.answered {
 		return ErrUnwanted
 	}
-	return m.pass(t.driver, r, t, proto.Item{Task: t.call, Rank: r.Process.Rank})
+	t.streams = true
+	err := m.pass(t.driver, r, t, proto.Item{Task: t.call, Rank: r.Process.Rank})
+	if err == nil && m.blocks(t) {
+		m.tellBlocking(t)
+	}
+	return err
 }
 
 // pass sends a driver a message to acknowledge. The driver may be nil, if it has gone.

@@ -155,6 +155,8 @@ func (m *Machine) request(r Request) error {
 		}
 	case proto.Withdraw:
 		return m.withdraw(r, message.Task)
+	case proto.BufferFull:
+		m.failBehind(m.driver(r.From).tasks[message.Task])
 	case proto.Cancel:
 		m.cancel(r)
 	case proto.Item:

@@ -82,6 +82,7 @@ func (s *scenario) play(t *testing.T, line testkit.Line) []string {
 		event, known := map[string]any{
 			"withdraw": fromDriver(driver, 99, proto.Withdraw{Task: uint64(n)}, nil), "cancel": fromDriver(driver, n, proto.Cancel{}, nil),
 			"ack": fromDriver(driver, n, proto.OK{}, nil), "leave": Detached{driver},
+			"full":  fromDriver(driver, 0, proto.BufferFull{Task: uint64(n)}, nil),
 			"item":  fromWorker(n, 77, proto.Item{Task: s.machine.TaskOf(n).Number}, nil),
 			"start": job.Start{View: job.View{Attempt: n}}, "serving": job.Serving{}, "broken": job.Broken{Cause: died}, "drain": job.Drain{},
 		}[line.Verb]

@@ -38,6 +38,9 @@ func (m *Machine) timeOut(t *task, fate string) {
 	if t.assigned {
 		why.Message = fmt.Sprintf("task %s %s; %s had not finished it", t.Name, fate, busy.Named())
 	}
+	if streams := m.streamsAhead(t); streams != nil {
+		why.Message += "; it waited behind the stream " + streams[0].Name
+	}
 	m.interrupt(t, fate, why)
 	m.dispatchAll()
 }

@@ -31,6 +31,7 @@ type task struct {
 	timeout *timer
 
 	assigned   bool
+	streams    bool // it has sent an item
 	unfinished int
 	unreported int
 	results    []Send // that the driver has yet to get
@@ -112,6 +113,9 @@ func (m *Machine) submit(r Request, submit proto.Submit) error {
 	}
 	for _, rank := range t.Ranks {
 		m.dispatch(rank)
+	}
+	for _, stream := range m.streamsAhead(t) {
+		m.tellBlocking(stream)
 	}
 	return nil
 }

@@ -11,7 +11,7 @@ import (
 // Tasks, items and results are bodies that only drivers and workers decode.
 func init() {
 	wire.Register(
-		Open{}, Pool{}, Stage{}, Submit{}, Withdraw{},
+		Open{}, Pool{}, Stage{}, Submit{}, Withdraw{}, BufferFull{}, Blocking{},
 		Enlist{}, Task{}, Result{}, Item{}, Output{}, TaskOver{},
 	)
 }
@@ -52,7 +52,13 @@ type (
 	}
 	// Withdraw takes a task back, and is refused if a rank may have begun it.
 	Withdraw struct{ Task uint64 }
+	// BufferFull answers Blocking: the stream is not being read, so the tasks behind it are to fail. It has no reply.
+	BufferFull struct{ Task uint64 }
 )
+
+// Blocking tells a driver that tasks, of any driver, wait behind its stream. It is to acknowledge the items that it
+// has without waiting for their reader, or else to send BufferFull.
+type Blocking struct{ Task uint64 }
 
 // What a worker hears and says. Between a worker and the leader, a task goes by its number in the pool's one order.
 type (

@@ -150,8 +150,8 @@ class Items(Call):
     """The items of a stream. A rank sends its next when the last has been acknowledged."""
 
     def __init__(self, name: str, ranks: Sequence[int]) -> None:
-        self.name = name
-        self.ranks: set[int] = set(ranks)  # those that are still in it
+        self.name, self.ranks = name, ranks
+        self._running = len(ranks)
         self.closed = False
         self.unacknowledged: dict[int, int] = {}  # the rank of each such item, by its number
         self.last_read = time.monotonic()
@@ -167,10 +167,10 @@ class Items(Call):
             self._events.put((frame.call, (fields, body)))
             return False
         self._events.put((0, (fields, body)))
-        self.ranks.discard(fields["Rank"])
-        if not self.ranks:
+        self._running -= 1
+        if not self._running:
             self._events.put(None)
-        return not self.ranks
+        return not self._running
 
     def fail(self, error: Error) -> None:
         self._events.put(error)

@@ -35,7 +35,7 @@ class Driver:
         self.connection = connection
         self._lock = threading.RLock()  # never held while waiting
         self._calls: dict[int, Call] = {}
-        self._streams: dict[int, Items] = {}  # those of the calls
+        self._blocking: set[Items] = set()  # streams that work waits behind, until the monitor has dealt with them
         self._numbers = itertools.count(1)
         self._weight = 0
         self._refusal: Error | None = None
@@ -82,8 +82,6 @@ class Driver:
         except BaseException:
             self.abandon(call)
             raise
-        if self._streams:
-            self._for_monitor.put(None)
 
     def _enqueue(self, call: Call, header: bytes, bodies: Sequence[Body]) -> bool:
         """Number a call and queue its frames, if there is room. The caller holds the lock."""
@@ -94,8 +92,6 @@ class Driver:
         number = call.number = next(self._numbers)
         self._calls[number] = call
         self._weight += call.weight
-        if isinstance(call, Items):
-            self._streams[number] = call
         if len(bodies) == 1:
             self.connection.enqueue(encode(header, number, bodies[0]))
         else:
@@ -111,7 +107,6 @@ class Driver:
         if call.number in self._calls:
             del self._calls[call.number]
             self._weight -= call.weight
-        self._streams.pop(call.number, None)
 
     def _wait_until(self, condition: Callable[[], bool]) -> None:
         """threading.Condition would do, if an interrupt could not leave its lock in the wrong state."""
@@ -154,8 +149,9 @@ class Driver:
 
     def drain(self, why: Error) -> None:
         """Wait for the tasks under way. Streams are cancelled, as their reader may be gone."""
-        for stream in self._streams.copy().values():
-            self._cancel(stream, why)
+        for call in self._calls.copy().values():
+            if isinstance(call, Items):
+                self._cancel(call, why)
         self._wait_until(lambda: not self._weight)
 
     def close(self) -> None:
@@ -165,13 +161,12 @@ class Driver:
             self._monitor.join()
 
     def _run_monitor(self) -> None:
-        recheck = False
         while not self.connection.ended:
             with contextlib.suppress(queue.Empty):
-                self._clean_up(self._for_monitor.get(timeout=_UNREAD_SECONDS / 10 if recheck else None))
-            recheck = False
-            for stream in self._streams.copy().values():
-                recheck |= self._unblock(stream)
+                self._clean_up(self._for_monitor.get(timeout=_UNREAD_SECONDS / 10 if self._blocking else None))
+            for stream in self._blocking.copy():
+                self._blocking.remove(stream)
+                self._unblock(stream)
 
     def _clean_up(self, abandoned: Call | None) -> None:
         if abandoned and abandoned.ranks:
@@ -179,28 +174,17 @@ class Driver:
         elif abandoned:  # a plain request runs its course
             self.connection.flush()
 
-    def _unblock(self, stream: Items) -> bool:
-        """Buffer a stream's items while work waits behind it, or fail that work. Say whether it still has to wait."""
-        if stream.closed or not stream.unacknowledged:
-            return False
-        waiting = (
-            call
-            for call in self._calls.copy().values()
-            if call.number > stream.number and not stream.ranks.isdisjoint(call.ranks)
-        )
-        first = next(waiting, None)
-        if first is None:
-            return False
+    def _unblock(self, stream: Items) -> None:
+        """Buffer a stream's items, as work waits behind it, or have that work fail."""
+        if stream.closed or stream.number not in self._calls:
+            return
         if not stream.full:
             for item in stream.unacknowledged.copy():
                 self.acknowledge(stream, item)
-            return False
-        if time.monotonic() - stream.last_read < _UNREAD_SECONDS:
-            return True
-        for call in first, *waiting:
-            why = f"task {call.name} waits behind the stream {stream.name}, whose buffer is full: read or close it"
-            self._cancel(call, Error(why))
-        return False
+        elif time.monotonic() - stream.last_read >= _UNREAD_SECONDS:
+            self.connection.send(message("BufferFull", Task=stream.number))
+        else:
+            self._blocking.add(stream)
 
     def _receive(self) -> None:
         try:
@@ -221,18 +205,22 @@ class Driver:
                 self._context.run(self._print, frame.fields()["Stderr"], bytes(payload.read(frame.body)))
             self.connection.send(b"OK", frame.call)
             return
-        call = self._calls.get(frame.fields()["Task"] if frame.name == b"Item" else frame.call)
+        call = self._calls.get(frame.fields()["Task"] if frame.name in (b"Item", b"Blocking") else frame.call)
         if call is None:
             return
         if frame.name == b"Error":
             call.fail(from_reply(frame.fields()))
             self._forget(call)
-            return
+        elif frame.name == b"Blocking" and isinstance(call, Items):
+            self._blocking.add(call)
+            self._for_monitor.put(None)
+        else:
+            self._deliver(call, frame)
+
+    def _deliver(self, call: Call, frame: Frame) -> None:
         try:
             if call.take(frame):
                 self._forget(call)
-            elif frame.name == b"Item" and len(self._calls) > 1:
-                self._for_monitor.put(None)
         except (MemoryError, OSError) as error:
             self._cancel(call, Error(f"what task {call.name} gave cannot be received: {error!r}"))
 
