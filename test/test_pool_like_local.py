@@ -138,6 +138,8 @@ def test_a_view_costs_its_own_size(muster):
         with muster.Pool(1) as pool:
             pool.submit_sync(check, views())
             check(*pool.submit_sync(views))
+            Tagged.count = torch.zeros(1 << 20)[:1]
+            assert [pool.submit_sync(lambda: Tagged.count.add_(1).item())[0] for _ in range(3)] == [1, 2, 3]
             others = [torch.eye(3).to_sparse(), torch.empty(1 << 20, device="meta")[:2], torch.nn.LazyLinear(2)]
             assert repr(pool.submit_sync(list, others)[0]) == repr(others)
             huge = np.broadcast_to(np.arange(4), (1 << 40, 4))  # no machine could send all of it

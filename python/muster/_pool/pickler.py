@@ -30,9 +30,8 @@ class _Chunks(list[Any]):
 
 class _TensorPickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, obj: Any) -> Any:
-        torch = sys.modules.get("torch")
-        if torch is not None and issubclass(type(obj), getattr(torch, "Tensor", ())):
-            return _reduce_tensor(torch, obj)
+        if _is_tensor(obj):
+            return _reduce_tensor(sys.modules["torch"], obj)
         return super().reducer_override(obj)
 
 
@@ -53,7 +52,10 @@ class _FingerprintPickler(_TensorPickler):
     def reducer_override(self, obj: Any) -> Any:
         if issubclass(type(obj), (type, FunctionType)):
             return id, (id(obj),)  # never loaded
-        return super().reducer_override(obj)
+        reduced = super().reducer_override(obj)
+        if _is_tensor(obj) and reduced is not NotImplemented and reduced[0] is not _rebuild_tensor:
+            return id, (obj.tolist(),)  # it was copied, and torch's pickle would have the copy's address
+        return reduced
 
 
 def _fingerprint(value: object) -> int:
@@ -63,6 +65,10 @@ def _fingerprint(value: object) -> int:
     chunks = _Chunks()
     _FingerprintPickler(chunks, 5).dump(value)
     return hash(tuple(chunk if type(chunk) is bytes else memoryview(chunk).tobytes("A") for chunk in chunks))
+
+
+def _is_tensor(obj: object) -> bool:
+    return "torch" in sys.modules and issubclass(type(obj), getattr(sys.modules["torch"], "Tensor", ()))
 
 
 def _reduce_tensor(torch: Any, tensor: Any) -> Any:
