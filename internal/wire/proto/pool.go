@@ -36,10 +36,12 @@ type (
 		Runtime string      // tasks cross only between equal runtimes
 		Size    int         // 0 for any
 		Restart bool
+		Repair  bool `json:",omitempty"` // only the dead are replaced
 	}
 	Pool struct {
 		Size       int
-		EnvIgnored bool // the workers were there already, with other variables
+		EnvIgnored bool        // the workers were there already, with other variables
+		Replaced   job.RankSet `json:",omitempty"` // by a Repair
 	}
 	// Stage precedes a Submit with the same Call, once for each of its ranks, to give each a body of its own.
 	Stage struct{}
@@ -81,6 +83,7 @@ type (
 		Task      uint64
 		Rank      int
 		Interrupt bool
+		Died      bool `json:",omitempty"` // Rank has, so waits in other libraries must be ended too
 		Why       string
 	}
 )
