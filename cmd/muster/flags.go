@@ -123,6 +123,7 @@ func (f *jobFlags) rankFlags(command *cobra.Command) {
 	flags.Var(duration(&f.Grace, 0), "grace", "time until SIGKILL, after a signal to muster")
 	flags.Var(duration(&f.FailGrace, 0), "fail-grace", "time until SIGKILL, after a rank has failed")
 	flags.Var(duration(&f.HangTimeout, time.Second), "hang-timeout", "end a job that makes no progress for this long (default never)")
+	flags.BoolVar(&f.NoInspect, "no-inspect", false, "put no hook into Python ranks")
 	if f.Gang().Kind == job.Program {
 		flags.Var(number(&f.Gang().MaxRestarts, 0, 1<<30), "max-restarts", "new attempts after a failure")
 	}

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/muster/muster/internal/framework"
+	"github.com/muster/muster/internal/framework/hook"
 	"github.com/muster/muster/internal/host"
 	"github.com/muster/muster/internal/host/environ"
 	"github.com/muster/muster/internal/host/proc"
@@ -91,8 +92,9 @@ func (g *group) startSidecar(m *member, gang *group) {
 		g.cancel(0)
 		return
 	}
-	first := gang.members[0].place
-	g.spawn(m.child, proc.Process{Command: first.Sidecar(withDefaults(gang.program, gang.threads()))}, func(files *[]*os.File) error {
+	first, program := gang.members[0].place, gang.program
+	program.Env = hook.Without(program.Env)
+	g.spawn(m.child, proc.Process{Command: first.Sidecar(withDefaults(program, gang.threads()))}, func(files *[]*os.File) error {
 		return g.agent.openStreams(m.child, files, writers{}, filepath.Join(first.Scratch, g.role.Name+".log"), false)
 	})
 }
@@ -140,7 +142,7 @@ func (g *group) rankProgram() job.Command {
 	if g.view.EngineMPI {
 		env = a.EngineEnv
 	}
-	env = environ.With(environ.With(a.jobEnv(env), program.Env...), worker.Env...)
+	env = a.hookEnv(environ.With(environ.With(a.jobEnv(env), program.Env...), worker.Env...))
 	program.Env = environ.With(env, proto.EnvSize+"="+strconv.Itoa(g.view.Size), proto.EnvAttempt+"="+strconv.Itoa(g.view.Attempt))
 	if g.role.Kind == job.Workers {
 		program.Env = environ.With(program.Env, proto.EnvWorker+"=1")
@@ -157,6 +159,7 @@ func (g *group) prepare(scratch string) (cpus [][]int, _ *job.Failed) {
 	if failure := framework.CheckMPI(g.view, g.program); failure != nil {
 		return nil, failure
 	}
+	g.agent.writeHook()
 	err := os.MkdirAll(scratch, 0o700)
 	if policy := g.agent.Spec.Bind; err == nil && policy != "none" {
 		cpus, err = host.Bind(policy, g.view.CPUSize)

@@ -1,0 +1,1 @@
+"""The parts of the hook that sitecustomize.part loads on demand."""
