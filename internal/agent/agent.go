@@ -241,7 +241,7 @@ func (a *Agent) fromLeader(f wire.Frame) {
 	case proto.Queue:
 		a.gang().queue(f, m)
 	case job.Signal:
-		a.groups[m.Role].stop(m.Signal, m.Grace)
+		a.groups[m.Role].pass(m)
 	case job.Dismiss:
 		a.groups[m.Role].dismiss(m.Grace)
 	case job.Clear:

@@ -123,7 +123,7 @@ func (a *Agent) serveClient(link wire.Link, pid int, first ...wire.Frame) {
 			}
 			c.hello.CompareAndSwap(nil, &m)
 		case proto.Enlist:
-			if a.loop.Call(func() { worker = a.gang().enlist(c) }) && worker != nil {
+			if worker == nil && a.loop.Call(func() { worker = a.gang().enlist(c) }) && worker != nil {
 				worker.dumper.Store(newDumper(c.pid, m, f.Body))
 			}
 			f.Body = nil

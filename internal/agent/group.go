@@ -4,10 +4,10 @@ import (
 	"os"
 	"path/filepath"
 	"runtime"
+	"slices"
 	"strconv"
 	"sync/atomic"
 	"syscall"
-	"time"
 
 	"github.com/muster/muster/internal/framework"
 	"github.com/muster/muster/internal/framework/hook"
@@ -15,19 +15,21 @@ import (
 	"github.com/muster/muster/internal/host/environ"
 	"github.com/muster/muster/internal/host/proc"
 	"github.com/muster/muster/internal/job"
+	"github.com/muster/muster/internal/wire"
 	"github.com/muster/muster/internal/wire/proto"
 )
 
-// group is this agent's processes of one role in one attempt. A nil group has none.
+// group is this agent's processes of one role, from the start of them all to their end. A nil group has none.
 type group struct {
 	*tree
-	role     job.Role
-	view     job.LocalView
-	members  []*member
-	program  job.Command // with the variables that all ranks share
-	meter    meter
-	oomKills int            // the cgroup's count before any of them was blamed
-	driver   *driverConsole // of the latest task
+	role         job.Role
+	view         job.LocalView
+	firstAttempt int // with a recovery or a repair, a group lasts for several
+	members      []*member
+	program      job.Command // with the variables that all ranks share
+	meter        meter
+	oomKills     int            // the cgroup's count before any of them was blamed
+	driver       *driverConsole // of the latest task
 }
 
 // member is a child that is one of a group.
@@ -53,7 +55,11 @@ func (a *Agent) apply(view job.LocalView) {
 	if role.Kind == job.External {
 		return
 	}
-	g := &group{role: *role, view: view}
+	if g := a.groups[role.Name]; g != nil {
+		g.replace(view)
+		return
+	}
+	g := &group{role: *role, view: view, firstAttempt: view.Attempt}
 	g.tree = a.newTree(g.childEnded)
 	a.groups[role.Name] = g
 	for _, rank := range view.Ranks() {
@@ -65,8 +71,30 @@ func (a *Agent) apply(view job.LocalView) {
 	case job.Sidecar:
 		g.startSidecar(g.members[0], a.gang())
 	default:
-		g.startRanks()
+		g.startRanks(g.members)
 	}
+}
+
+// replace starts the processes that are new in a view, in place of ones that have ended. The others stay.
+func (g *group) replace(view job.LocalView) {
+	a := g.agent
+	g.view = view
+	var fresh []*member
+	for i, old := range g.members {
+		if p := view.Process(old.Rank); p != old.Process {
+			if g.keeper != nil && old.PID != 0 {
+				g.keeper.KillOrphans(old.PID, proto.EnvRank+"="+strconv.Itoa(old.Rank))
+			}
+			a.fileWork.Go(old.closeOutput)
+			old.dropTasks()
+			g.members[i] = &member{child: g.add(p), group: g}
+			fresh = append(fresh, g.members[i])
+		} else if old.client != nil {
+			old.client.link.Send(wire.Frame{Message: proto.Reset{Attempt: view.Attempt}})
+		}
+	}
+	g.driver = nil // it knows the old members
+	g.startRanks(fresh)
 }
 
 // jobEnv adds what every child of the job gets.
@@ -101,7 +129,7 @@ func (g *group) startSidecar(m *member, gang *group) {
 
 func attemptFolder(attempt int) string { return "attempt-" + strconv.Itoa(attempt) }
 
-func (g *group) startRanks() {
+func (g *group) startRanks(members []*member) {
 	a := g.agent
 	if g.role.Kind == job.Workers && g.view.Count == g.view.Size {
 		// All we do then is pass small frames on, which one thread does sooner than several that wake each other.
@@ -113,21 +141,22 @@ func (g *group) startRanks() {
 		scratch = filepath.Join(a.scratch(), attemptFolder(g.view.Attempt))
 	}
 	several := g.view.Size > 1
-	for _, m := range g.members {
+	for _, m := range members {
 		m.place = framework.Rank{LocalView: g.view, Spec: a.Spec, Rank: m.Rank, Scratch: scratch}
 		m.writers = m.writersAt(a.Console, several && a.Console.Out.Terminal(), several)
 	}
-	if len(g.members) == 0 {
+	if len(members) == 0 {
 		return
 	}
+	view, program := g.view, g.program
 	a.fileWork.Go(func() {
-		cpus, failure := g.prepare(scratch)
+		cpus, failure := a.prepare(view, program, scratch)
 		a.loop.Post(func() {
 			if failure != nil && g.running > 0 {
 				a.tell(*failure)
 				g.cancel(0)
 			}
-			g.spawnRanks(cpus)
+			g.spawnRanks(members, cpus)
 		})
 	})
 }
@@ -152,17 +181,17 @@ func (g *group) rankProgram() job.Command {
 
 // prepare does, off the loop, what may fail or block before any rank starts. It returns the CPUs for the ranks, if
 // they are to be bound.
-func (g *group) prepare(scratch string) (cpus [][]int, _ *job.Failed) {
-	if g.program.IsZero() {
-		return nil, new(job.Fail(job.ExitUsage, g.agent.Host+" was given no worker command, but the leader was"))
+func (a *Agent) prepare(view job.LocalView, program job.Command, scratch string) (cpus [][]int, _ *job.Failed) {
+	if program.IsZero() {
+		return nil, new(job.Fail(job.ExitUsage, a.Host+" was given no worker command, but the leader was"))
 	}
-	if failure := framework.CheckMPI(g.view, g.program); failure != nil {
+	if failure := framework.CheckMPI(view, program); failure != nil {
 		return nil, failure
 	}
-	g.agent.writeHook()
+	a.writeHook()
 	err := os.MkdirAll(scratch, 0o700)
-	if policy := g.agent.Spec.Bind; err == nil && policy != "none" {
-		cpus, err = host.Bind(policy, g.view.CPUSize)
+	if policy := a.Spec.Bind; err == nil && policy != "none" {
+		cpus, err = host.Bind(policy, view.CPUSize)
 	}
 	if err != nil {
 		return nil, new(job.Fail(job.ExitInternal, err.Error()))
@@ -178,15 +207,15 @@ func withDefaults(program job.Command, threads int) job.Command {
 	return program
 }
 
-func (g *group) spawnRanks(cpus [][]int) {
+func (g *group) spawnRanks(members []*member, cpus [][]int) {
 	if g.running == 0 { // they were stopped meanwhile
 		return
 	}
 	threads := g.threads()
-	for i, m := range g.members {
+	for _, m := range members {
 		var p proc.Process
 		if cpus != nil {
-			p.CPUs = cpus[g.view.CPUFirst+i]
+			p.CPUs = cpus[g.view.CPUFirst+m.Rank-g.view.First]
 			threads = min(len(p.CPUs), max(1, (host.CPUs()+g.view.CPUSize-1)/g.view.CPUSize))
 		}
 		p.Command = withDefaults(g.program, threads)
@@ -234,9 +263,15 @@ func (g *group) memberOf(c *localClient) *member {
 	return nil
 }
 
-func (g *group) stop(signal syscall.Signal, grace time.Duration) {
-	if g != nil {
-		g.tree.stop(signal, grace)
+// pass passes on a signal of the leader's.
+func (g *group) pass(order job.Signal) {
+	if g == nil {
+		return
+	}
+	if order.Ranks == nil {
+		g.stop(order.Signal, order.Grace)
+	} else if ours := slices.DeleteFunc(slices.Clone(order.Ranks), func(rank int) bool { return !g.view.Holds(rank) }); len(ours) > 0 {
+		g.signal(order.Signal, ours...)
 	}
 }
 

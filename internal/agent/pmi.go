@@ -31,7 +31,9 @@ func (s *mpiState) amend(exit *job.Exit) {
 	}
 }
 
-func (g *group) pmiName() string { return fmt.Sprintf("muster_%s_%d", g.view.Job, g.view.Attempt) }
+func (g *group) pmiName() string {
+	return fmt.Sprintf("muster_%s_%d", g.agent.Welcome.Job, g.firstAttempt)
+}
 
 // openPMI appends the rank's PMI_FD to files: the engine's, or one that we serve.
 func (m *member) openPMI(files *[]*os.File) error {
@@ -48,10 +50,11 @@ func (m *member) openPMI(files *[]*os.File) error {
 		return fmt.Errorf("starting rank %d: %w; raise the hard limit on open files (ulimit -Hn)", m.Rank, err)
 	}
 	*files = append(*files, theirs)
+	world := pmi.Job{Name: g.pmiName(), Size: g.view.Size, Mapping: g.view.Mapping}
 	go func() {
 		defer ours.Close()
 		backend := &pmiBackend{rank: m}
-		pmi.Serve(ours, pmi.Job{Name: g.pmiName(), Size: g.view.Size, Mapping: g.view.Mapping}, backend)
+		pmi.Serve(ours, world, backend)
 		if backend.session != nil {
 			backend.session.Close()
 		}

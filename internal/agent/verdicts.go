@@ -14,6 +14,9 @@ const maxAttempts = 1000
 
 // record keeps the verdict of an attempt, for the report and in the log folder.
 func (a *Agent) record(v job.Verdict) {
+	if n := len(a.attempts); n > 0 && a.attempts[n-1].Attempt == v.Attempt {
+		a.attempts = a.attempts[:n-1]
+	}
 	if len(a.attempts) == maxAttempts {
 		a.attempts = slices.Delete(a.attempts, 1, 2)
 	}

@@ -145,6 +145,11 @@ func (e *Evidence) Running() job.RankSet {
 	return e.ranksWhere(func(r *record) bool { return r == nil })
 }
 
+// Ended lists the other members.
+func (e *Evidence) Ended() job.RankSet {
+	return e.ranksWhere(func(r *record) bool { return r != nil })
+}
+
 // ranksWhere passes nil for a rank that has not ended.
 func (e *Evidence) ranksWhere(keep func(*record) bool) job.RankSet {
 	return slices.DeleteFunc(e.view.Ranks(), func(rank int) bool { return !keep(e.exits[e.view.Process(rank)]) })
@@ -212,7 +217,10 @@ func (e *Evidence) Exits() []job.Exit {
 	return all
 }
 
-// Secondary reports whether a task's error only tells of another rank's trouble. A worker knows muster's own errors
+// TimedOut reports whether an error tells of a wait for another rank that was given up.
+func TimedOut(text string) bool { return lastwords.Classify(text) == lastwords.Waiter }
+
+// Secondary reports whether an error only tells of another rank's trouble. A rank knows muster's own errors
 // by their type; those of other libraries are known by their words.
 func Secondary(mustersOwn bool, text string) bool {
 	return mustersOwn || lastwords.Classify(text) != lastwords.Own

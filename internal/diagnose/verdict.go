@@ -121,6 +121,37 @@ func (e *Evidence) LateVerdict(late job.RankSet, timeout time.Duration) job.Verd
 	return v
 }
 
+// Death is the verdict on one rank that was needed, and whose peers live on.
+func Death(exit job.Exit) job.Verdict {
+	if exit.Failed() {
+		return blame(exit, exit.How())
+	}
+	v := blame(exit, "left early, with status 0,")
+	v.ExitCode = 1
+	return v
+}
+
+// HeldUp is the verdict on live ranks for which the others have waited in vain, until they failed with this error.
+func HeldUp(view job.View, suspects, waiters job.RankSet, failure string) job.Verdict {
+	first := suspects[0]
+	return job.Verdict{
+		ExitCode: 1, Reason: job.ReasonRank, Culprit: &job.Exit{Process: view.Process(first), Host: view.ShareOf(first).Node.Host, Hung: true},
+		Lines: []string{fmt.Sprintf("%s kept %s waiting: %s", suspects.Named(), waiters.Named(), lastwords.Gist(failure))},
+	}
+}
+
+// RestartAsked is the verdict on an attempt whose ranks have found that their state cannot be mended.
+func RestartAsked(by job.Process, reason string) job.Verdict {
+	return job.Verdict{ExitCode: 1, Reason: job.ReasonRank, Lines: []string{by.Name() + " cannot recover: " + lastwords.Gist(reason)}}
+}
+
+// NotBack is the verdict on a recovery that took too long.
+func NotBack(late job.RankSet, timeout time.Duration) job.Verdict {
+	v := job.Failure(job.ExitTimeout, fmt.Errorf("%s did not come to the recoverable function within %s", late.Named(), timeout))
+	v.Missing = late
+	return v
+}
+
 // Signalled is the verdict of a job that a signal to muster ended.
 func Signalled(signal syscall.Signal) job.Verdict {
 	line := "stopped by " + job.SignalName(signal)

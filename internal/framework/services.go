@@ -27,16 +27,20 @@ type Services struct {
 	Addrs []string       // becomes job.LocalView.Addrs
 	Store *Store         // nil unless muster hosts a framework's store
 
+	// Obstacle says why the ranks cannot be replaced one by one, if they cannot.
+	Obstacle string
+
 	site    Site
 	closers []func()
 }
 
 // Store is what the leader needs of a framework's store in order to tell who waits in it.
 type Store struct {
-	Name     string // in a sentence
-	Port     int
-	Waits    func() []c10d.Wait
-	Requests func() uint64
+	Name             string // in a sentence
+	Port             int
+	Waits            func() []c10d.Wait
+	Requests         func() uint64
+	interrupt, reset func()
 	// Ranks that have loaded Library and sleep, though the store has had no request, get the Hint.
 	Library, Hint string
 }
@@ -45,6 +49,9 @@ type Store struct {
 func Serve(site Site) (*Services, error) {
 	s := &Services{Ports: map[string]int{}, site: site}
 	for _, f := range of(site.Spec) {
+		if !f.unasked { // its ranks form a cluster of its own making
+			s.Obstacle = "the ranks are set up for " + f.name + ", which no new process can join"
+		}
 		if f.serve == nil {
 			continue
 		}
@@ -77,6 +84,20 @@ func (s *Services) hold(name string, want int) error {
 		s.closers = append(s.closers, func() { held.Close() })
 	}
 	return err
+}
+
+// Interrupt makes the servers fail their clients until Resume, from which on they are empty. Their ports stay.
+func (s *Services) Interrupt() {
+	if s.Store != nil {
+		s.Store.interrupt()
+	}
+}
+
+// Resume ends an Interrupt.
+func (s *Services) Resume() {
+	if s.Store != nil {
+		s.Store.reset()
+	}
 }
 
 // Close stops the servers and frees the ports.

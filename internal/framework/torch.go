@@ -60,6 +60,7 @@ func (s *Services) serveTorch() (err error) {
 		}
 	}()
 	if spec.Settings[TorchStore] == "rank0" {
+		s.Obstacle = "rank 0 hosts torch's store"
 		return s.hold(torchPort, want)
 	}
 	l, err := s.listen(torchPort, want)
@@ -74,6 +75,7 @@ func (s *Services) serveTorch() (err error) {
 	s.closers = append(s.closers, server.Close)
 	s.Store = &Store{
 		Name: "torch's store", Port: s.Ports[torchPort], Waits: server.Waits, Requests: server.Requests,
+		interrupt: server.Interrupt, reset: server.Reset,
 		Library: "/libtorch", Hint: "the ranks have loaded torch and are asleep, but none has called its store; " +
 			"a script that sets MASTER_PORT or a tcp:// address itself needs --torch-store rank0",
 	}

@@ -1,6 +1,7 @@
 package job
 
 import (
+	"fmt"
 	"syscall"
 	"time"
 )
@@ -53,11 +54,31 @@ type (
 	Ready struct{ Process Process }
 	// Drained: a pool has no task left that can finish.
 	Drained struct{ Role string }
+	// Entering: a rank is about to call its recoverable function, and waits for Admit.
+	Entering struct{ Process Process }
+	// Leaving: the call has ended, and the rank waits for Release. See proto.Leave.
+	Leaving struct {
+		Process            Process
+		Error              string
+		Secondary, Restart bool
+	}
+	// Obstacle: until they all start again, a gang's ranks cannot be replaced one by one.
+	Obstacle struct{ Role, Why string }
+	// Evict: some of a pool's workers are stuck, and must die in order to be replaced.
+	Evict struct {
+		Role  string
+		Ranks RankSet
+	}
+	// Repair: a pool's workers are idle, and a client wants the dead ones replaced.
+	Repair struct{ Role string }
 	// StopAsked: a client ends the job. With Now, nothing gets time to finish.
 	StopAsked struct{ Now bool }
 	// Tick: a state machine's deadline has come.
 	Tick struct{}
 )
+
+// InMPIWorld is an Obstacle.
+const InMPIWorld = "the ranks are in an MPI world, which no new process can join"
 
 // Fail is the event for a failure that is no rank's, node's or timeout's.
 func Fail(exitCode int, message string) Failed { return Failed{exitCode, ReasonInternal, message} }
@@ -75,6 +96,11 @@ func (Hung) event()       {}
 func (Opened) event()     {}
 func (Ready) event()      {}
 func (Drained) event()    {}
+func (Entering) event()   {}
+func (Leaving) event()    {}
+func (Obstacle) event()   {}
+func (Evict) event()      {}
+func (Repair) event()     {}
 func (StopAsked) event()  {}
 func (Tick) event()       {}
 
@@ -84,13 +110,37 @@ type Action interface{ action() }
 type (
 	// Planned: the job has its shape, or has a new one after the loss of a node.
 	Planned struct{ Plan Plan }
-	// Start an attempt: push its view to the agents, and give a gang an empty store.
-	Start struct{ View View }
+	// Start an attempt: push its view to the agents, and give a gang an empty store. With InPlace, some of the last
+	// view's processes stay, and the attempt begins only with Resume. Its view may change until then.
+	Start struct {
+		View    View
+		InPlace bool
+	}
+	// Interrupt the gang's attempt: whoever waits for another rank fails.
+	Interrupt struct{ Cause Verdict }
+	// Resume: every rank is there for the attempt that was started in place.
+	Resume struct{}
+	// Admit ranks to their recoverable function. With Plain, no recovery can follow.
+	Admit struct {
+		Ranks RankSet
+		Plain bool
+	}
+	// Release ranks that wait before or after that function. With Again, they are to call it again.
+	Release struct {
+		Ranks RankSet
+		Again bool
+	}
+	// Died: a pool's worker, the culprit, has, and the others serve on.
+	Died struct {
+		Role  string
+		Cause Verdict
+	}
 	// Signal a role's processes. If that tells them to end, SIGKILL follows after Grace.
 	Signal struct {
 		Role   string
 		Signal syscall.Signal
 		Grace  time.Duration
+		Ranks  RankSet `json:",omitempty"` // if set, it is for these alone, and the others run on
 	}
 	// Dismiss a pool's workers: idle ones leave by themselves, the others get SIGTERM. SIGKILL follows after Grace.
 	Dismiss struct {
@@ -115,7 +165,7 @@ type (
 	}
 	// Drain: a pool takes no new tasks, and answers with Drained.
 	Drain struct{ Role string }
-	// Record the verdict of an attempt that did not end the job.
+	// Record the verdict of an attempt that did not end the job. A later one for that attempt replaces it.
 	Record struct{ Verdict Verdict }
 	// Notice for the user.
 	Notice struct{ Lines []string }
@@ -123,19 +173,25 @@ type (
 	End struct{ Verdict Verdict }
 )
 
-func (Planned) action() {}
-func (Start) action()   {}
-func (Signal) action()  {}
-func (Dismiss) action() {}
-func (Clear) action()   {}
-func (Hurry) action()   {}
-func (Gone) action()    {}
-func (Serving) action() {}
-func (Broken) action()  {}
-func (Drain) action()   {}
-func (Record) action()  {}
-func (Notice) action()  {}
-func (End) action()     {}
+func (Planned) action()   {}
+func (Start) action()     {}
+func (Interrupt) action() {}
+func (Resume) action()    {}
+func (Admit) action()     {}
+func (Release) action()   {}
+func (Died) action()      {}
+func (Signal) action()    {}
+func (Dismiss) action()   {}
+func (Clear) action()     {}
+func (Hurry) action()     {}
+func (Gone) action()      {}
+func (Serving) action()   {}
+func (Broken) action()    {}
+func (Drain) action()     {}
+func (Record) action()    {}
+func (Notice) action()    {}
+func (End) action()       {}
 
 // String leaves the lines out of the debug log, as they may quote a task's data. So do those of Exit and Verdict.
-func (Notice) String() string { return "" }
+func (Notice) String() string    { return "" }
+func (l Leaving) String() string { return fmt.Sprintf("%+v, failed: %t", l.Process, l.Error != "") }

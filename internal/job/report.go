@@ -17,6 +17,7 @@ type Report struct {
 type reportedAttempt struct {
 	Attempt int `json:"attempt"`
 	reportedVerdict
+	Replaced []int `json:"replaced"`
 }
 
 type reportedVerdict struct {
@@ -46,7 +47,7 @@ type reportedCulprit struct {
 func (v Verdict) Report(job string) []byte {
 	report := Report{1, job, v.reported(), []reportedProcess{}, []reportedAttempt{}}
 	for _, attempt := range v.Attempts {
-		report.Attempts = append(report.Attempts, reportedAttempt{attempt.Attempt, attempt.reported()})
+		report.Attempts = append(report.Attempts, reportedAttempt{attempt.Attempt, attempt.reported(), append([]int{}, attempt.Replaced...)})
 	}
 	for _, exit := range v.Ranks {
 		report.Ranks = append(report.Ranks, exit.reported())

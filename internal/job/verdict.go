@@ -36,6 +36,7 @@ type Verdict struct {
 	Missing  RankSet  // who did not come in time
 	Lines    []string // for people: at most 12, and none for a success
 	Stacks   []string // of a hang
+	Replaced RankSet  // if only these ranks then started again
 
 	// Only a job's verdict has these.
 	Ranks    []Exit    // how each rank of the last attempt ended

@@ -19,6 +19,23 @@ func NewView(role string, attempt int, plan Plan) View {
 	return View{role, attempt, plan, slices.Repeat([]int{attempt}, plan.Size)}
 }
 
+// Replacing returns the view of an attempt in which only these ranks have new processes.
+func (v View) Replacing(attempt int, ranks RankSet) View {
+	v.Attempt, v.Incarnations = attempt, slices.Clone(v.Incarnations)
+	for _, rank := range ranks {
+		v.Incarnations[rank] = attempt
+	}
+	return v
+}
+
+// Resolve returns the process that a client belongs to, which knows its rank and an attempt that it has lived in.
+func (v View) Resolve(rank, attempt int) Process {
+	if rank >= 0 && rank < v.Size && v.Incarnations[rank] <= attempt && attempt <= v.Attempt {
+		return v.Process(rank)
+	}
+	return Process{v.Role, rank, attempt}
+}
+
 // Ranks lists the role's ranks. For a role that is no gang, that is Nobody alone.
 func (v View) Ranks() RankSet { return Share{First: v.first(), Count: v.Size}.Ranks() }
 
@@ -70,7 +87,7 @@ func (v LocalView) Process(rank int) Process {
 	return Process{v.Role, rank, v.Incarnations[rank-v.First]}
 }
 
-// Has reports whether this incarnation of the rank is one of the agent's members.
-func (v LocalView) Has(rank, incarnation int) bool {
-	return v.Holds(rank) && v.Incarnations[rank-v.First] == incarnation
+// Has reports whether the process that filled the rank in this attempt is one of the agent's members.
+func (v LocalView) Has(rank, attempt int) bool {
+	return v.Holds(rank) && v.Incarnations[rank-v.First] <= attempt && attempt <= v.Attempt
 }

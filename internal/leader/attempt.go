@@ -1,6 +1,7 @@
 package leader
 
 import (
+	"cmp"
 	"crypto/rand"
 	"errors"
 	"fmt"
@@ -18,13 +19,14 @@ const leftBatchTime = 2 * time.Millisecond
 
 // attempt is all that a restart of the gang throws away.
 type attempt struct {
-	view     job.View // its Size is 0 until the first attempt begins
-	began    time.Time
-	key      []byte // for the ranks' links to each other
-	blocks   []proto.Block
-	spaces   map[proto.Space]*space
-	services *framework.Services
-	timeline *timeline
+	view        job.View // its Size is 0 until the first attempt begins
+	began       time.Time
+	key         []byte // for the ranks' links to each other
+	blocks      []proto.Block
+	spaces      map[proto.Space]*space
+	services    *framework.Services
+	timeline    *timeline
+	interrupted *proto.Error // why the stores refuse all requests, during a recovery
 
 	gone     []proto.Error  // in the order of leaving
 	told     int            // how many of those the watchers know of
@@ -76,23 +78,14 @@ func (l *Leader) start(start job.Start) {
 		return
 	}
 	if view.Attempt > 0 { // the first keeps what a driver has put in the store already
-		l.attempt.close()
-		l.attempt.failKeyWaits(proto.Refuse(errors.New("the job has restarted, with an empty store")))
-		l.attempt = newAttempt(&l.timeline)
+		l.nextAttempt(start)
 	}
 	a, addrs := l.attempt, l.addresses()
 	a.view, a.began, a.blocks = view, time.Now(), l.blocks(addrs)
-	l.timeline.begin(view.Attempt)
+	l.timeline.begin(view.Attempt, start.InPlace)
 	l.stepPool(start)
-	if failure := l.serveFrameworks(addrs); failure != nil {
-		l.step(*failure)
-		for _, rank := range view.Ranks() {
-			l.step(job.Exited{Exit: job.Exit{Process: view.Process(rank), Stopped: true}})
-		}
+	if !start.InPlace && !l.begin(addrs) {
 		return
-	}
-	if l.Spec.HangTimeout > 0 {
-		l.stalls.watchForHang(a)
 	}
 
 	hosts := make([]int, 0, view.Size)
@@ -115,6 +108,43 @@ func (l *Leader) start(start job.Start) {
 		w.answer(l.place(w.client), nil)
 	}
 	l.unplaced = nil
+}
+
+// nextAttempt throws the last one away. Survivors keep the frameworks' ports, which they have read already.
+func (l *Leader) nextAttempt(start job.Start) {
+	last, next := l.attempt, newAttempt(&l.timeline)
+	why := proto.Refuse(errors.New("the job has restarted, with an empty store"))
+	if start.InPlace {
+		if start.View.Attempt > last.view.Attempt {
+			l.recoveries++
+		}
+		next.services, next.interrupted, last.services = last.services, cmp.Or(last.interrupted, &why), next.services
+		next.services.Interrupt()
+	}
+	last.close()
+	last.failKeyWaits(why)
+	l.attempt = next
+}
+
+// begin prepares for an attempt whose ranks are all new, and reports whether they can start.
+func (l *Leader) begin(addrs addresses) bool {
+	a := l.attempt
+	if failure := l.serveFrameworks(addrs); failure != nil {
+		l.step(*failure)
+		for _, rank := range a.view.Ranks() {
+			l.step(job.Exited{Exit: job.Exit{Process: a.view.Process(rank), Stopped: true}})
+		}
+		return false
+	}
+	if l.engineMPI() {
+		l.step(job.Obstacle{Role: a.view.Role, Why: job.InMPIWorld})
+	} else if a.services.Obstacle != "" {
+		l.step(job.Obstacle{Role: a.view.Role, Why: a.services.Obstacle})
+	}
+	if l.Spec.HangTimeout > 0 {
+		l.stalls.watchForHang(a)
+	}
+	return true
 }
 
 // serveFrameworks starts what the frameworks expect on the leader's host.

@@ -22,6 +22,9 @@ func (l *Leader) arrive(c *client, call uint64, name proto.Space, since time.Tim
 	if c.Rank == job.Nobody {
 		return errors.New("only a rank can enter the job's barrier")
 	}
+	if name == proto.InitSpace && len(s.barrier) == 0 {
+		l.step(job.Obstacle{Role: c.Role, Why: job.InMPIWorld})
+	}
 	if len(a.gone) > 0 {
 		l.step(job.Needed{Process: a.view.Process(a.gone[0].Rank)})
 		return a.gone[0]

@@ -88,7 +88,8 @@ func (l *Leader) attach(from *conn, f wire.Frame, age time.Duration) error {
 				"version %d: use one release of muster for both", m.Version, wire.Version)
 		}
 		if m.Rank >= 0 {
-			c.Process = job.Process{Role: l.Spec.Gang().Name, Rank: m.Rank, Incarnation: m.Attempt}
+			c.Process = l.attempt.view.Resolve(m.Rank, m.Attempt)
+			c.Role = l.Spec.Gang().Name // which a view does not have before the first attempt
 			l.timeline.heardFrom(m.Rank, age)
 		}
 		l.greet(c, f.Call)
@@ -164,9 +165,17 @@ func (l *Leader) serve(c *client, f wire.Frame, since time.Time) error {
 	if c.Rank != job.Nobody && !a.view.Has(c.Process) {
 		return fmt.Errorf("the job has no rank %d of attempt %d now", c.Rank, c.Incarnation)
 	}
+	switch f.Message.(type) {
+	case proto.StoreRequest, proto.Locate:
+		if a.interrupted != nil && c.Rank != job.Nobody {
+			return *a.interrupted
+		}
+	}
 	switch m := f.Message.(type) {
 	case wire.TooLarge:
 		return m
+	case proto.Enter, proto.Leave:
+		return l.serveRecoverable(c, f.Call, m)
 	case proto.Barrier:
 		return l.arrive(c, f.Call, m.Space, since)
 	case proto.StoreRequest:

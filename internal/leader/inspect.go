@@ -101,7 +101,7 @@ func (l *Leader) snapshot(answers map[*conn]proto.Probed, shares []job.Share) sn
 	a := l.attempt
 	s := snapshot{answers: answers, Status: status.Status{
 		Version: 1, Job: l.Job, Name: l.Spec.Name, Mode: l.Spec.Mode, Age: status.Since(l.started),
-		Attempt: a.view.Attempt, Nodes: len(l.agents), Size: l.plan.Size, Ranks: []status.Rank{},
+		Attempt: a.view.Attempt, Recoveries: l.recoveries, Nodes: len(l.agents), Size: l.plan.Size, Ranks: []status.Rank{},
 	}}
 	waits, frameworkWaits := a.waits(), a.frameworkWaits()
 	for _, share := range shares {
@@ -126,7 +126,7 @@ func (l *Leader) snapshot(answers map[*conn]proto.Probed, shares []job.Share) sn
 	}
 	s.Diagnosis, _ = diagnose.Stall(s.Ranks)
 	s.Healthy = !slices.ContainsFunc(a.gone, func(e proto.Error) bool { return e.ExitCode != 0 })
-	s.Ready = s.Healthy && !a.began.IsZero()
+	s.Ready = s.Healthy && !a.began.IsZero() && a.interrupted == nil
 	if l.pool != nil {
 		summary := l.pool.Summary()
 		s.Pool = &status.Pool{Unfinished: summary.Unfinished, Submitted: summary.Submitted, Failed: summary.Failed}

@@ -52,12 +52,14 @@ type Leader struct {
 	lastClient pool.Client
 	unplaced   []*wait // the Hellos of ranks that came before the first view
 
-	plan     job.Plan // its Size is 0 until all have joined
-	attempt  *attempt
-	verdict  *job.Verdict
-	probes   probes
-	stalls   stallMonitor
-	timeline timeline
+	plan       job.Plan // its Size is 0 until all have joined
+	attempt    *attempt
+	recoveries int
+	heldCalls  map[int]heldCall // by rank
+	verdict    *job.Verdict
+	probes     probes
+	stalls     stallMonitor
+	timeline   timeline
 }
 
 // Start runs a leader, and returns the link for the agent in this process.
@@ -66,12 +68,13 @@ func Start(config Config) (*Leader, wire.Link) {
 	l := &Leader{
 		Config: config, loop: loop.New(), done: make(chan struct{}), started: now,
 		lifecycle: lifecycle.New(config.Spec, config.Log, now),
-		agents:    map[int]*conn{}, clients: map[pool.Client]*client{}, probes: probes{open: map[uint64]*probe{}},
+		agents:    map[int]*conn{}, clients: map[pool.Client]*client{}, heldCalls: map[int]heldCall{}, probes: probes{open: map[uint64]*probe{}},
 	}
 	l.attempt, l.stalls = newAttempt(&l.timeline), stallMonitor{Leader: l, said: map[string]bool{}, lingering: map[job.Process]bool{}}
 	if gang := l.Spec.Gang(); gang.Kind == job.Workers {
 		l.pool = pool.New(pool.Config{
 			Job: l.Job, Role: *gang, FailGrace: l.Spec.FailGrace, Log: l.Log, Awaited: l.lifecycle.Awaited, CanRestart: l.canRestart,
+			Obstacle: l.lifecycle.Obstacle,
 		})
 	}
 	l.deadline = now.Add(checkInterval)
@@ -164,7 +167,15 @@ func (l *Leader) act(action job.Action) {
 		l.broadcast(a)
 	case job.Gone:
 		l.gone(a.Exit)
-	case job.Serving, job.Broken, job.Drain:
+	case job.Interrupt:
+		l.interrupt(proto.Interrupted(a.Cause))
+	case job.Resume:
+		l.resume()
+	case job.Admit:
+		l.answerHeld(a.Ranks, proto.Entered{Attempt: l.attempt.view.Attempt, Plain: a.Plain}, nil)
+	case job.Release:
+		l.answerHeld(a.Ranks, errNoRecovery, proto.Outcome{Again: a.Again})
+	case job.Serving, job.Died, job.Broken, job.Drain:
 		l.stepPool(a)
 	case job.Notice, job.Record:
 		l.announce(a)

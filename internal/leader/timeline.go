@@ -33,14 +33,16 @@ func (t *timeline) open(l *Leader) {
 	}
 }
 
-func (t *timeline) begin(attempt int) {
+func (t *timeline) begin(attempt int, inPlace bool) {
 	if t.Writer != nil {
 		t.attempt, t.began, t.started = fmt.Sprintf("attempt %d", attempt), time.Now(), map[int]bool{}
-		if attempt > 0 {
+		if attempt > 0 && !inPlace {
 			t.Mark(trace.Job, "restart", nil)
 		}
 	}
 }
+
+func (t *timeline) recovered() { t.Span(trace.Job, "start", "recovery", t.began) }
 
 // heardFrom ends a rank's start-up, which is the time until it first speaks to muster.
 func (t *timeline) heardFrom(rank int, ago time.Duration) {

@@ -15,7 +15,7 @@ type Client uint64
 type Body any
 
 // These are the machine's own events. It also takes job.Tick, and the actions that the job's machine has for the
-// pool's role: job.Planned, Start, Serving, Broken, Drain, Clear and End.
+// pool's role: job.Planned, Start, Serving, Died, Broken, Drain, Clear and End.
 type (
 	// Request: a client has sent one of the pool's messages, or has cancelled one.
 	Request struct {

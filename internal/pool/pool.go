@@ -21,10 +21,12 @@ import (
 type state string
 
 const (
-	unopened state = "unopened" // there are no workers, and the next client may name their command
-	starting state = "starting"
-	serving  state = "serving"
-	broken   state = "broken"
+	unopened  state = "unopened" // there are no workers, and the next client may name their command
+	starting  state = "starting"
+	serving   state = "serving"
+	pausing   state = "pausing" // for a repair: it assigns no more tasks
+	repairing state = "repairing"
+	broken    state = "broken"
 )
 
 // Config is what a pool starts with.
@@ -36,6 +38,7 @@ type Config struct {
 	// Awaited says in words what keeps the workers from being ready. CanRestart says why not, if they cannot.
 	Awaited    func() string
 	CanRestart func() error
+	Obstacle   func() string // to a repair, if there is one
 }
 
 // Machine is the state of one pool. Feed it events with Step, carry out the actions that come back, and send a
@@ -46,14 +49,16 @@ type Machine struct {
 	actions []Action
 	timers  timers
 
-	state    state
-	attempt  int
-	command  job.Command // as a client named it
-	runtimes []string    // of each worker that has enlisted
-	openers  []Request   // that wait for the workers
-	failure  proto.Error // why it is broken
-	draining bool
-	verdict  *job.Verdict
+	state        state
+	attempt      int
+	incarnations []int       // by rank
+	repaired     int         // the attempt up to which clients have been told who was replaced
+	command      job.Command // as a client named it
+	runtimes     []string    // of each worker that has enlisted
+	openers      []Request   // that wait for the workers
+	failure      proto.Error // why it is broken
+	draining     bool
+	verdict      *job.Verdict
 
 	drivers           map[Client]*driver
 	workers           []worker         // by rank
@@ -94,8 +99,13 @@ func (m *Machine) Step(now time.Time, event any) []Action {
 	case job.Planned:
 		m.workers = make([]worker, e.Plan.Size)
 	case job.Start:
-		m.becomeStarting()
-		m.attempt, m.runtimes = e.View.Attempt, make([]string, len(m.workers))
+		if !e.InPlace {
+			m.becomeStarting()
+			m.runtimes = make([]string, len(m.workers))
+		}
+		m.started(e.View)
+	case job.Died:
+		m.died(e.Cause)
 	case job.Serving:
 		m.becomeServing()
 	case job.Broken:
@@ -109,6 +119,9 @@ func (m *Machine) Step(now time.Time, event any) []Action {
 		m.dropTasks()
 	case job.Tick:
 		m.tick()
+	}
+	if m.state == pausing {
+		m.advanceRepair()
 	}
 	if m.draining && m.drained() {
 		m.do(Tell{job.Drained{Role: m.Role.Name}})
@@ -149,7 +162,7 @@ func (m *Machine) request(r Request) error {
 	case proto.Open:
 		return m.open(r, message)
 	case proto.Enlist:
-		if m.state == starting && r.Process.Rank != job.Nobody && m.runtimes != nil {
+		if (m.state == starting || m.state == repairing) && r.Process.Rank != job.Nobody && m.runtimes != nil {
 			m.runtimes[r.Process.Rank] = message.Runtime
 			m.do(Tell{job.Ready{Process: r.Process}})
 		}
@@ -218,6 +231,12 @@ func (m *Machine) open(r Request, open proto.Open) error {
 	if err := m.checkSize(open.Size); err != nil {
 		return err
 	}
+	if open.Repair {
+		var err error
+		if open.Restart, err = m.openToRepair(); err != nil {
+			return err
+		}
+	}
 	if open.Restart && m.state != unopened {
 		if err := m.CanRestart(); err != nil {
 			return fmt.Errorf("the pool cannot restart: %w", err)
@@ -259,9 +278,16 @@ func (m *Machine) admit(r Request) {
 			"between equal ones", open.Runtime, rank, m.runtimes[rank])))
 		return
 	}
+	var replaced job.RankSet
+	if failure := m.firstDeath(); open.Repair && failure != nil { // during the repair
+		m.reply(r, *failure)
+		return
+	} else if open.Repair {
+		replaced = m.replacedSince(m.repaired, job.Share{Count: len(m.workers)}.Ranks())
+	}
 	m.driver(r.From).attempt = m.attempt
 	ignored := slices.ContainsFunc(open.Worker.Env, func(v string) bool { return !slices.Contains(m.command.Env, v) })
-	m.reply(r, proto.Pool{Size: len(m.workers), EnvIgnored: ignored})
+	m.reply(r, proto.Pool{Size: len(m.workers), EnvIgnored: ignored, Replaced: replaced})
 }
 
 func (m *Machine) become(next state) {
@@ -281,18 +307,21 @@ func (m *Machine) becomeServing() {
 		m.admit(r)
 	}
 	m.openers = nil
+	if m.dead() == nil {
+		m.repaired = m.attempt
+	}
+	m.dispatchAll()
 }
 
 func (m *Machine) becomeBroken(cause job.Verdict) {
-	failure := proto.Ended(cause)
-	failure.Message = strings.Join(cause.Lines, "\n")
+	failure := failureOf(cause)
 	for _, r := range m.openers {
 		m.reply(r, failure)
 	}
 	m.failTasks(failure)
 	m.openers, m.failure = nil, failure
 	m.failure.Message = "the pool is broken until it is restarted: " + failure.Message
-	if m.state == serving || m.state == broken {
+	if m.state != starting && m.state != unopened {
 		m.become(broken)
 		return
 	}
@@ -329,7 +358,10 @@ type Summary struct {
 func (m *Machine) Summary() Summary {
 	s := Summary{Unfinished: len(m.tasks), Submitted: m.submitted, Failed: m.failed, Broken: m.state == broken}
 	s.Ready = m.workers != nil && !m.draining && (m.state == serving || m.state == unopened)
-	switch {
+	switch death := m.firstDeath(); {
+	case death != nil && m.state != broken:
+		s.Broken, s.Ready = true, false
+		s.Remark, _, _ = strings.Cut(death.Message, "\n")
 	case m.state == broken:
 		s.Remark, _, _ = strings.Cut(m.failure.Message, "\n")
 	case m.state == unopened:

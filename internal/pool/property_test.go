@@ -21,7 +21,8 @@ const size = 3
 func TestEveryPoolKeepsItsPromises(t *testing.T) {
 	testkit.Check(t, 3000, func(t *rapid.T) {
 		w := &world{t: t, machine: newMachine(), firstDriver: 'a', now: time.Unix(0, 0), bodies: map[Body]bool{}, calls: map[call]int{}}
-		w.step(job.Planned{Plan: job.Plan{Size: size}})
+		w.view = job.NewView("", -1, job.Plan{Size: size})
+		w.step(job.Planned{Plan: w.view.Plan})
 		w.step(fromDriver('a', 0, open, nil))
 		for range rapid.IntRange(0, 60).Draw(t, "events") {
 			w.disturb()
@@ -47,7 +48,8 @@ type world struct {
 	machine     *Machine
 	now         time.Time
 	count       int
-	attempts    int
+	view        job.View
+	dead        job.RankSet
 	firstDriver Client // of the two that are there
 
 	queues [size][]uint64 // what each worker has yet to finish
@@ -69,14 +71,14 @@ func (w *world) use(body Body) {
 }
 
 func (w *world) step(event any) {
-	restarts := false
+	var told []job.Event
 	for _, action := range w.machine.Step(w.now, event) {
 		switch a := action.(type) {
 		case Assign:
 			w.use(a.Body)
 			for _, rank := range a.Ranks {
-				if a.Task <= w.last[rank] {
-					w.t.Fatalf("rank %d gets task %d after task %d", rank, a.Task, w.last[rank])
+				if a.Task <= w.last[rank] || slices.Contains(w.dead, rank) {
+					w.t.Fatalf("rank %d gets task %d after task %d, or dead", rank, a.Task, w.last[rank])
 				}
 				w.queues[rank], w.last[rank] = append(w.queues[rank], a.Task), a.Task
 			}
@@ -87,15 +89,38 @@ func (w *world) step(event any) {
 			w.use(a.Body)
 			w.received(a)
 		case Tell:
-			_, opened := a.Event.(job.Opened)
-			restarts = restarts || opened
+			told = append(told, a.Event)
 		}
 	}
-	if restarts {
-		w.queues = [size][]uint64{}
-		w.step(job.Start{View: job.View{Attempt: w.attempts}})
-		w.step(job.Serving{})
-		w.attempts++
+	for _, event := range told {
+		switch e := event.(type) {
+		case job.Opened:
+			w.queues = [size][]uint64{}
+			w.start(nil)
+		case job.Repair:
+			if slices.ContainsFunc(w.queues[:], func(queue []uint64) bool { return len(queue) > 0 }) {
+				w.t.Fatalf("a repair begins while the workers have %v", w.queues)
+			}
+			w.start(w.dead)
+		case job.Evict:
+			for _, rank := range e.Ranks {
+				w.kill(rank)
+			}
+		}
+	}
+}
+
+func (w *world) start(replaced job.RankSet) {
+	start := next(w.view, replaced)
+	w.view, w.dead = start.View, nil
+	w.step(start)
+	w.step(job.Serving{})
+}
+
+func (w *world) kill(rank int) {
+	if !slices.Contains(w.dead, rank) && w.machine.state != broken {
+		w.dead, w.queues[rank] = append(w.dead, rank), nil
+		w.step(job.Died{Cause: death(rank)})
 	}
 }
 
@@ -110,7 +135,7 @@ func (w *world) received(send Send) {
 		if w.calls[c] <= 0 {
 			delete(w.calls, c)
 		}
-	case proto.Error, proto.OK:
+	case proto.Error, proto.OK, proto.Pool:
 		delete(w.calls, c)
 	}
 }
@@ -141,7 +166,7 @@ func (w *world) wait() bool {
 func (w *world) disturb() {
 	driver, rank := w.firstDriver+Client(rapid.IntRange(0, 1).Draw(w.t, "driver")), rapid.IntRange(0, size-1).Draw(w.t, "rank")
 	earlier := w.count - rapid.IntRange(0, 4).Draw(w.t, "earlier")
-	switch rapid.IntRange(0, 13).Draw(w.t, "kind") {
+	switch rapid.IntRange(0, 15).Draw(w.t, "kind") {
 	case 0, 1, 2, 3:
 		w.submit(driver)
 	case 4, 5, 6:
@@ -170,6 +195,12 @@ func (w *world) disturb() {
 	case 12:
 		w.queues = [size][]uint64{}
 		w.step(job.Broken{Cause: job.Verdict{Lines: []string{"a worker died"}}})
+	case 14:
+		w.kill(rank)
+	case 15:
+		w.count++
+		w.calls[call{driver, uint64(w.count)}] = 1
+		w.step(fromDriver(driver, w.count, proto.Open{Worker: open.Worker, Repair: true}, nil))
 	case 13:
 		w.step(fromDriver(driver, 0, proto.Open{Worker: open.Worker, Restart: true}, nil))
 	}

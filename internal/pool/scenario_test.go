@@ -26,6 +26,7 @@ func newMachine() *Machine {
 	return New(Config{
 		Job: "j", Role: job.Role{Name: job.GangName, Kind: job.Workers}, FailGrace: grace, Log: slog.New(slog.DiscardHandler),
 		Awaited: func() string { return "rank 0 is still starting" }, CanRestart: func() error { return nil },
+		Obstacle: func() string { return "" },
 	})
 }
 
@@ -42,6 +43,7 @@ var open = proto.Open{Worker: job.Command{Args: []string{"worker"}}}
 type scenario struct {
 	machine *Machine
 	now     time.Time
+	view    job.View
 	actions []string
 }
 
@@ -53,16 +55,18 @@ func (s *scenario) play(t *testing.T, line testkit.Line) []string {
 	switch line.Verb {
 	case "pool":
 		s.machine, s.now = newMachine(), time.Unix(0, 0)
-		s.step(job.Planned{Plan: job.Plan{Size: line.Int("n")}})
+		s.view = job.NewView("", -1, job.Plan{Size: line.Int("n")})
+		s.step(job.Planned{Plan: s.view.Plan})
 		if !line.Has("unopened") {
 			s.step(fromDriver(driver, 0, open, nil))
-			s.step(job.Start{})
+			s.start(nil)
 			s.step(job.Serving{})
 		}
 		return nil
 	case "open":
 		request := open
 		request.Restart, request.Runtime, request.Size = line.Has("restart"), line.Text("runtime"), line.Int("size")
+		request.Repair = line.Has("repair")
 		s.step(fromDriver(driver, n, request, nil))
 	case "submit":
 		ranks, _ := job.ParseRankSet(line.Text("ranks"))
@@ -70,6 +74,9 @@ func (s *scenario) play(t *testing.T, line testkit.Line) []string {
 	case "result":
 		result := proto.Result{Error: errorTexts[line.Text("error")], Kind: proto.Kind(line.Text("kind"))}
 		s.step(fromWorker(n, s.machine.TaskOf(n).Number, result, nil))
+	case "start":
+		replaced, _ := job.ParseRankSet(line.Text("replacing"))
+		s.start(replaced)
 	case "wait":
 		until := s.now.Add(line.Span(""))
 		for next := s.machine.Deadline(); !next.IsZero() && !next.After(until); next = s.machine.Deadline() {
@@ -78,13 +85,12 @@ func (s *scenario) play(t *testing.T, line testkit.Line) []string {
 		}
 		s.now = until
 	default:
-		died := job.Verdict{Reason: job.ReasonRank, Culprit: &job.Exit{Code: 9}, Lines: []string{"rank 0 died"}}
 		event, known := map[string]any{
 			"withdraw": fromDriver(driver, 99, proto.Withdraw{Task: uint64(n)}, nil), "cancel": fromDriver(driver, n, proto.Cancel{}, nil),
 			"ack": fromDriver(driver, n, proto.OK{}, nil), "leave": Detached{driver},
-			"full":  fromDriver(driver, 0, proto.BufferFull{Task: uint64(n)}, nil),
-			"item":  fromWorker(n, 77, proto.Item{Task: s.machine.TaskOf(n).Number}, nil),
-			"start": job.Start{View: job.View{Attempt: n}}, "serving": job.Serving{}, "broken": job.Broken{Cause: died}, "drain": job.Drain{},
+			"full": fromDriver(driver, 0, proto.BufferFull{Task: uint64(n)}, nil),
+			"item": fromWorker(n, 77, proto.Item{Task: s.machine.TaskOf(n).Number}, nil),
+			"died": job.Died{Cause: death(n)}, "serving": job.Serving{}, "broken": job.Broken{Cause: death(0)}, "drain": job.Drain{},
 		}[line.Verb]
 		if !known {
 			t.Fatalf("unknown event %q", line.Verb)
@@ -92,6 +98,25 @@ func (s *scenario) play(t *testing.T, line testkit.Line) []string {
 		s.step(event)
 	}
 	return s.actions
+}
+
+func death(rank int) job.Verdict {
+	culprit := &job.Exit{Process: job.Process{Rank: rank}, PID: 100, Code: 9}
+	return job.Verdict{Reason: job.ReasonRank, Culprit: culprit, Lines: []string{fmt.Sprintf("rank %d died", rank)}}
+}
+
+// next is the start of the attempt after a view's, with new workers for these ranks, or for all.
+func next(view job.View, replaced job.RankSet) job.Start {
+	if replaced == nil {
+		return job.Start{View: job.NewView("", view.Attempt+1, view.Plan)}
+	}
+	return job.Start{View: view.Replacing(view.Attempt+1, replaced), InPlace: true}
+}
+
+func (s *scenario) start(replaced job.RankSet) {
+	start := next(s.view, replaced)
+	s.view = start.View
+	s.step(start)
 }
 
 func (s *scenario) step(event any) {
@@ -127,6 +152,10 @@ func describe(message any) string {
 	switch m := message.(type) {
 	case proto.Error:
 		return fmt.Sprintf("%s: %s", m.Kind, m.Message)
+	case proto.Pool:
+		if m.Replaced != nil {
+			return "pool, having replaced " + m.Replaced.Named()
+		}
 	case proto.Result:
 		return strings.TrimSpace(fmt.Sprintf("result of rank %d %s", m.Rank, m.Error))
 	}

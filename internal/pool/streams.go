@@ -33,7 +33,7 @@ func (m *Machine) streamsAhead(t *task) (streams []*task) {
 
 // blocks reports whether a task waits behind a stream.
 func (m *Machine) blocks(stream *task) bool {
-	return len(m.tasks) > 1 && slices.ContainsFunc(stream.Ranks, func(rank int) bool {
+	return m.state == pausing || len(m.tasks) > 1 && slices.ContainsFunc(stream.Ranks, func(rank int) bool {
 		w := &m.workers[rank]
 		i := slices.Index(w.assigned, stream)
 		return i >= 0 && len(w.assigned)+len(w.queued) > i+1
@@ -48,6 +48,12 @@ func (m *Machine) tellBlocking(stream *task) {
 func (m *Machine) failBehind(stream *task) {
 	if stream == nil {
 		return
+	}
+	if m.state == pausing {
+		for _, r := range m.openers {
+			m.reply(r, proto.Refuse(fmt.Errorf("the repair waits behind the stream %s, whose buffer is full", stream.Name)))
+		}
+		m.openers = nil
 	}
 	for _, rank := range stream.Ranks {
 		for _, t := range m.behind(stream, rank) {

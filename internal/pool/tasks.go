@@ -48,6 +48,8 @@ type worker struct {
 	queued   []*task
 	assigned []*task   // the rank is in the first
 	since    time.Time // when it came to that one
+	death    *proto.Error
+	evicted  bool // it is stuck, and about to be killed
 }
 
 // current is the task that a rank is in, or nil.
@@ -129,12 +131,13 @@ func (m *Machine) check(t *task) error {
 	if m.draining {
 		return errStopping
 	}
-	if err := m.lostWorkers(t.driver); err != nil {
-		t.driver.attempt = noAttempt
-		return err
-	}
-	t.driver.attempt = m.attempt
 	switch {
+	case m.state == broken:
+		t.driver.attempt = noAttempt
+		return m.failure
+	case m.state == starting || m.state == unopened:
+		t.driver.attempt = noAttempt
+		return errors.New("the pool has no workers now: it is being restarted, or that has failed")
 	case len(t.driver.tasks) >= proto.MaxTasks:
 		return fmt.Errorf("%d tasks of this driver are unfinished already", proto.MaxTasks)
 	case len(m.tasks) >= maxTasks:
@@ -152,24 +155,38 @@ func (m *Machine) check(t *task) error {
 			return m.stuckError(m.current(rank))
 		}
 	}
-	return nil
-}
-
-// lostWorkers is the error for a driver whose workers, and their state, are gone.
-func (m *Machine) lostWorkers(d *driver) error {
-	switch {
-	case m.state == broken:
-		return m.failure
-	case m.state != serving:
-		return errors.New("the pool has no workers now: it is being restarted, or that has failed")
-	case d.attempt != noAttempt && d.attempt != m.attempt:
-		return errors.New("another client has restarted the pool, so its state is lost; this task has not run, but later ones will")
+	if err := m.lostState(t); err != nil {
+		t.driver.attempt = noAttempt
+		return err
+	}
+	if t.driver.attempt == noAttempt {
+		t.driver.attempt = m.repaired
 	}
 	return nil
 }
 
+// lostState is the error for a task whose workers are dead, or are not those that its driver takes them for.
+func (m *Machine) lostState(t *task) error {
+	for _, rank := range t.Ranks {
+		if death := m.workers[rank].death; death != nil {
+			return *death
+		}
+	}
+	if fresh := m.replacedSince(m.repaired, t.Ranks); m.state == repairing && len(fresh) > 0 {
+		return fmt.Errorf("the pool is being repaired, and %s %s not ready", fresh.Named(), fresh.Agree("is", "are"))
+	}
+	if t.driver.attempt == noAttempt || len(m.replacedSince(t.driver.attempt, t.Ranks)) == 0 {
+		return nil
+	}
+	what := "restarted the pool, so its state is lost"
+	if lost := m.replacedSince(t.driver.attempt, job.Share{Count: len(m.workers)}.Ranks()); len(lost) < len(m.workers) {
+		what = "repaired the pool, so the state of " + lost.Named() + " is lost"
+	}
+	return fmt.Errorf("another client has %s; this task has not run, but later ones will", what)
+}
+
 func (m *Machine) dispatch(rank int) {
-	if w := &m.workers[rank]; len(w.assigned) == 0 && len(w.queued) > 0 {
+	if w := &m.workers[rank]; m.state == serving && len(w.assigned) == 0 && len(w.queued) > 0 {
 		m.assign(w.queued[0])
 	}
 }

@@ -81,10 +81,12 @@ func (p *Proxy) fetched(reply wire.Frame) {
 // stopSharing sends the chosen requests to the leader after all, which knows what to say when they are cancelled.
 func (p *Proxy) stopSharing(choose func(wire.Frame) bool) {
 	for _, e := range p.fetches {
-		if i := slices.IndexFunc(e.sharing, choose); i >= 0 {
-			p.forward(e.sharing[i])
-			e.sharing = slices.Delete(e.sharing, i, i+1)
+		for _, f := range e.sharing {
+			if choose(f) {
+				p.forward(f)
+			}
 		}
+		e.sharing = slices.DeleteFunc(e.sharing, choose)
 	}
 }
 

@@ -9,6 +9,7 @@
 package proxy
 
 import (
+	"maps"
 	"slices"
 	"sync"
 	"time"
@@ -39,16 +40,21 @@ type Proxy struct {
 
 // New returns a proxy that has no view yet. The two functions send a frame, and must not block or call the proxy.
 func New(toLeader, toClient func(wire.Frame)) *Proxy {
-	return &Proxy{toLeader: toLeader, toClient: toClient}
+	return &Proxy{toLeader: toLeader, toClient: toClient, ranks: map[uint32]int{}}
 }
 
-// SetView begins an attempt. pool says that ranks may leave a task, and so a barrier, without ending.
+// SetView begins an attempt, of which survivors stay members. pool says that ranks may leave a task, and so a barrier, without ending.
 func (p *Proxy) SetView(view job.LocalView, pool bool) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	p.flush()
-	p.view, p.ranks = view, map[uint32]int{}
-	p.watchers, p.watching, p.left = nil, false, nil
+	p.stopSharing(func(wire.Frame) bool { return true })
+	maps.DeleteFunc(p.ranks, func(_ uint32, rank int) bool { return !view.Has(rank, p.view.Process(rank).Incarnation) })
+	p.watchers = slices.DeleteFunc(p.watchers, func(client uint32) bool { _, stays := p.ranks[client]; return !stays })
+	p.view, p.left, p.watching = view, nil, len(p.watchers) > 0
+	if p.watching {
+		p.toLeader(wire.Frame{Message: proto.Watch{}})
+	}
 	p.batch = newBatch(pool)
 	p.cache, p.fetches = map[cacheKey]*entry{}, map[proto.Call]*entry{}
 }
@@ -80,6 +86,9 @@ func (p *Proxy) FromClient(f wire.Frame) {
 		p.forward(f)
 	case proto.Detach:
 		p.detach(f)
+	case proto.Enter, proto.Leave: // the leader must know by then of a rank that has called MPI_Init
+		p.flush()
+		p.toLeader(f)
 	case proto.Advanced: // the leader asks only whether any rank has
 		if time.Since(p.advanced) >= advancedInterval {
 			p.advanced = time.Now()
@@ -105,6 +114,10 @@ func (p *Proxy) FromLeader(f wire.Frame) bool {
 		}
 	case proto.Left:
 		p.left = append(p.left, m.Ranks...)
+		for _, client := range p.watchers {
+			p.toClient(wire.Frame{Message: m, Client: client})
+		}
+	case proto.Interrupt:
 		for _, client := range p.watchers {
 			p.toClient(wire.Frame{Message: m, Client: client})
 		}

@@ -147,15 +147,21 @@ func (t *processTree) take(order wire.Frame) {
 		t.signalQueued(signalOrder{Signal: syscall.SIGKILL})
 	case cleanupOrder:
 		t.cleanupList = o.Paths
+	case orphansOrder:
+		t.killOrphans(o)
 	case leftoversOrder:
 		t.leftovers = o.Pattern
 	}
 }
 
-func (t *processTree) signal(order signalOrder) {
+func (t *processTree) awaitForks() {
 	for t.forking > 0 {
 		t.started(<-t.spawned)
 	}
+}
+
+func (t *processTree) signal(order signalOrder) {
+	t.awaitForks()
 	t.reap() // one that has ended already did so by itself
 	s := order.Signal
 	t.killing = t.killing || s == syscall.SIGKILL && order.IDs == nil

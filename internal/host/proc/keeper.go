@@ -71,13 +71,17 @@ type (
 		IDs    []int // nil for all
 		Signal syscall.Signal
 	}
+	orphansOrder struct {
+		Group    int
+		Variable string
+	}
 	finishOrder    struct{}
 	cleanupOrder   struct{ Paths []string }
 	leftoversOrder struct{ Pattern string }
 )
 
 func init() {
-	wire.Register(spawnOrder{}, Started{}, Ended{}, Paused{}, allGone{}, signalOrder{}, finishOrder{}, cleanupOrder{}, leftoversOrder{})
+	wire.Register(spawnOrder{}, Started{}, Ended{}, Paused{}, allGone{}, signalOrder{}, finishOrder{}, orphansOrder{}, cleanupOrder{}, leftoversOrder{})
 }
 
 // Keeper holds a tree of processes. No method but Follow waits for the keeper, which may be stopped or slow.
@@ -161,6 +165,12 @@ func (k *Keeper) ClearCleanupList() { k.conn.Send(wire.Frame{Message: cleanupOrd
 // ended.
 func (k *Keeper) RemoveLeftovers(pattern string) {
 	k.conn.Send(wire.Frame{Message: leftoversOrder{pattern}})
+}
+
+// KillOrphans kills what a process that has ended left behind: all that is in its group, or has the variable, given as
+// KEY=VALUE, with their descendants.
+func (k *Keeper) KillOrphans(pid int, variable string) {
+	k.conn.Send(wire.Frame{Message: orphansOrder{pid, variable}})
 }
 
 // Finish has the keeper kill what is left, and exit. A process that was signalled as part of a group, and handles

@@ -26,6 +26,9 @@ func (m *Machine) programEnded(r *role) {
 			m.makePlan()
 		}
 		r.wanted = true
+		if r.whyRestart != "" {
+			v.Lines = append(slices.Clip(v.Lines), "no rank keeps its state, as "+r.whyRestart)
+		}
 		m.do(job.Notice{Lines: append(slices.Clip(v.Lines), fmt.Sprintf("restarting (%d of %d)", r.view.Attempt+1, r.MaxRestarts))})
 	}
 }
@@ -33,28 +36,6 @@ func (m *Machine) programEnded(r *role) {
 func (m *Machine) record(r *role, v job.Verdict) {
 	v.Attempt = r.view.Attempt
 	m.do(job.Record{Verdict: v})
-}
-
-func (m *Machine) workersEnded(r *role) {
-	if r.late != nil && m.outcome == nil {
-		m.breakPool(r, r.evidence.LateVerdict(r.late, m.spec.StartTimeout))
-	}
-}
-
-func (m *Machine) breakPool(r *role, cause job.Verdict) {
-	r.cause = &cause
-	m.record(r, cause)
-	if r.wanted { // the client that has asked for fresh workers must not hear of the old ones
-		return
-	}
-	m.revokeSuccess(cause)
-	if len(r.unready) > 0 && r.view.Attempt == 0 && !r.Command.IsZero() && !m.driven() {
-		m.decide(cause) // the user's own worker command has never worked
-	}
-	m.do(job.Broken{Role: r.Name, Cause: cause})
-	if !m.ending() && !m.driven() && len(r.unready) == 0 { // else its driver tells the user
-		m.do(job.Notice{Lines: append(slices.Clip(cause.Lines), "the pool is broken until a client restarts it")})
-	}
 }
 
 // revokeSuccess takes back a driver's success if tasks that it left behind are lost, since it is not there to be told.

@@ -3,7 +3,6 @@ package lifecycle
 import (
 	"fmt"
 	"slices"
-	"syscall"
 	"time"
 
 	"github.com/muster/muster/internal/job"
@@ -13,7 +12,7 @@ import (
 func (m *Machine) Deadline() time.Time {
 	all := []time.Time{m.lastCall, m.joinBy, m.shutdownBy, m.graceEnds}
 	for _, r := range m.roles {
-		all = append(all, r.readyBy, r.settleBy, r.drainBy, r.killAt, r.giveUpAt)
+		all = append(all, r.readyBy, r.settleBy, r.explainBy, r.backBy, r.drainBy, r.killAt, r.giveUpAt)
 	}
 	all = slices.DeleteFunc(all, time.Time.IsZero)
 	if len(all) == 0 || m.stage == ended {
@@ -53,8 +52,13 @@ func (m *Machine) tick() {
 			r.stopDraining()
 		}
 		if m.expire(&r.readyBy) {
-			r.late = r.unreadyRanks()
-			m.stop(r, syscall.SIGTERM)
+			m.startTimedOut(r)
+		}
+		if m.expire(&r.explainBy) {
+			m.unexplained(r)
+		}
+		if m.expire(&r.backBy) {
+			m.replaceLaggards(r)
 		}
 		if m.expire(&r.killAt) {
 			m.kill(r)

@@ -4,7 +4,6 @@ import (
 	"fmt"
 	"slices"
 	"syscall"
-	"time"
 
 	"github.com/muster/muster/internal/diagnose"
 	"github.com/muster/muster/internal/job"
@@ -44,36 +43,25 @@ func (m *Machine) handle(event job.Event) {
 	case job.Opened:
 		m.opened(m.role(e.Role))
 	case job.Ready:
-		m.ready(e.Process)
+		if r := m.member(e.Process); r != nil {
+			m.ready(r, e.Process.Rank)
+		}
+	case job.Entering:
+		m.entering(e.Process)
+	case job.Leaving:
+		m.leaving(e)
+	case job.Obstacle:
+		m.role(e.Role).obstacle = e.Why
+	case job.Evict:
+		m.doom(m.role(e.Role), e.Ranks)
+	case job.Repair:
+		m.repair(m.role(e.Role))
 	case job.Drained:
 		m.role(e.Role).stopDraining()
 	case job.StopAsked:
 		m.stopAsked(e.Now)
 	case job.Tick:
 		m.tick()
-	}
-}
-
-func (m *Machine) opened(r *role) {
-	if m.outcome != nil { // no workers will start, and the client may need its grace for other things
-		m.do(job.Broken{Role: r.Name, Cause: *m.outcome})
-		return
-	}
-	r.wanted = true
-	if r.phase == running {
-		m.dismiss(r)
-	}
-}
-
-func (m *Machine) ready(p job.Process) {
-	r := m.member(p)
-	if r == nil || r.phase != running || !r.unready[p.Rank] {
-		return
-	}
-	delete(r.unready, p.Rank)
-	if len(r.unready) == 0 {
-		r.readyBy = time.Time{}
-		m.do(job.Serving{Role: r.Name})
 	}
 }
 
@@ -90,9 +78,21 @@ func (m *Machine) exited(exit job.Exit) {
 		r = m.gang
 		r.evidence.Add(exit, m.now)
 	}
-	if !r.IsGang() || r.phase != running {
-		return
+	if exit.Unfinalized {
+		r.obstacle = job.InMPIWorld
 	}
+	switch {
+	case r.outlives(exit):
+		m.workerDied(r, exit)
+	case r.phase == recovering:
+		m.diedInRecovery(r, exit)
+	case r.IsGang() && r.phase == running:
+		m.rankExited(r, exit)
+	}
+}
+
+func (m *Machine) rankExited(r *role, exit job.Exit) {
+	r.calls.forget(exit.Rank)
 	serves := r.Kind == job.Workers || m.driven() && m.shutdownBy.IsZero()
 	desertsMPI := exit.Unfinalized && !exit.Failed() && r.evidence.Live() > 0 // its peers would wait for ever
 	if serves || desertsMPI {
@@ -162,6 +162,7 @@ func (m *Machine) lost(e job.Lost) {
 			m.noteExit(r, &job.Exit{Process: r.view.Process(rank), Lost: true})
 		}
 	}
+	r.obstacle = "a node is lost"
 	v := diagnose.NodeLost(r.view, share, e.Why)
 	switch spared := m.spec.MinNodes > 0 && len(m.nodes) >= m.spec.MinNodes && r.view.Attempt < r.MaxRestarts; {
 	case !spared:
@@ -182,6 +183,12 @@ func (m *Machine) hung(r *role, v job.Verdict) {
 	if r.Kind == job.Workers || m.driven() {
 		m.fail(v)
 		return
+	}
+	if recoverable := m.canRecover(r); recoverable && v.Culprit != nil {
+		m.becomeRecovering(r, v, job.RankSet{v.Culprit.Rank})
+		return
+	} else if recoverable {
+		r.whyRestart = "no single rank holds up the others"
 	}
 	r.cause = &v
 	m.stop(r, syscall.SIGTERM)

@@ -201,7 +201,10 @@ func (m *Machine) Awaited() string {
 			who = absent.Named()
 		}
 		return fmt.Sprintf("%s of %d %s not joined", who, m.spec.Nodes, absent.Agree("has", "have"))
-	case m.Running() && len(m.gang.unready) > 0:
+	case m.gang.phase == recovering && m.gang.Kind == job.Program:
+		late := m.gang.at(outside, inside, raising, starting, doomed)
+		return fmt.Sprintf("%s %s not come to the recoverable function", late.Named(), late.Agree("has", "have"))
+	case m.gang.untold() && m.gang.phase != settling && len(m.gang.unready) > 0:
 		unready := m.gang.unreadyRanks()
 		return fmt.Sprintf("%s %s still starting", unready.Named(), unready.Agree("is", "are"))
 	}

@@ -29,9 +29,16 @@ func TestEveryJobKeepsItsPromises(t *testing.T) {
 			spec.Gang().MaxRestarts, spec.MinNodes = rapid.IntRange(0, 2).Draw(t, "restarts"), rapid.IntRange(0, 2).Draw(t, "fewest nodes")
 		}
 		w := &world{t: t, spec: spec, now: time.Unix(1, 0), live: map[job.Process]int{}, lost: map[int]bool{}, told: map[string]time.Time{}}
+		w.known, w.inside, w.waiting = map[job.Process]bool{}, map[job.Process]bool{}, map[job.Process]bool{}
 		w.machine = New(spec, slog.New(slog.DiscardHandler), w.now)
 		for i := range spec.Nodes {
 			w.step(job.Joined{Node: node(i)})
+		}
+		if mode == job.Run && len(spec.Roles) == 1 && rapid.Bool().Draw(t, "recoverable") {
+			w.recoverable = true
+			for rank := range 4 {
+				w.call(rank, job.Leaving{})
+			}
 		}
 		for range rapid.IntRange(0, 25).Draw(t, "events") {
 			w.disturb()
@@ -58,7 +65,8 @@ type world struct {
 	spec    job.Spec
 	machine *Machine
 	now     time.Time
-	live    map[job.Process]int // nodes
+	live    map[job.Process]int  // nodes
+	known   map[job.Process]bool // all that have been started
 	lost    map[int]bool
 	pending []job.Event
 	verdict *job.Verdict
@@ -66,6 +74,10 @@ type world struct {
 	told      map[string]time.Time // when each role's present processes were told to end
 	signalled time.Time            // when muster first was
 	impatient bool                 // somebody has waived the grace
+
+	recoverable bool
+	inside      map[job.Process]bool // their function
+	waiting     map[job.Process]bool // for Admit or Release
 
 	troubled bool   // something has gone wrong in this attempt
 	cause    *cause // the first thing that did, if it admits of no doubt
@@ -94,11 +106,21 @@ func (w *world) step(event job.Event) {
 	for _, action := range w.machine.Step(w.now, event) {
 		switch a := action.(type) {
 		case job.Start:
-			w.start(a.View)
+			w.start(a)
+		case job.Admit:
+			w.answer(a.Ranks, !a.Plain)
+		case job.Release:
+			w.answer(a.Ranks, false)
 		case job.Dismiss:
 			w.told[a.Role] = w.now
 		case job.Signal:
-			if a.Signal == syscall.SIGKILL {
+			if a.Ranks != nil {
+				for _, p := range w.processes() {
+					if p.Role == a.Role && a.Ranks.Has(p.Rank) {
+						w.exit(job.Exit{Process: p, Signal: a.Signal, Stopped: true})
+					}
+				}
+			} else if a.Signal == syscall.SIGKILL {
 				w.kill(a.Role)
 			} else if _, again := w.told[a.Role]; again {
 				w.t.Fatalf("%s is told twice to end", a.Role)
@@ -112,7 +134,7 @@ func (w *world) step(event job.Event) {
 		case job.Record:
 			if w.spec.Mode == job.Run {
 				w.judge(a.Verdict)
-				w.troubled, w.cause = false, nil
+				w.troubled, w.cause = w.recoverable, nil // a recovery may bring trouble of its own
 			}
 		case job.End:
 			w.judge(a.Verdict)
@@ -121,11 +143,45 @@ func (w *world) step(event job.Event) {
 	}
 }
 
-func (w *world) start(view job.View) {
+// call has a rank take its next step around the recoverable function.
+func (w *world) call(rank int, leaving job.Leaving) {
+	view := w.machine.gang.view
+	if rank >= view.Size {
+		return
+	}
+	p := view.Process(rank)
+	if _, lives := w.live[p]; !lives || w.waiting[p] {
+		return
+	}
+	w.waiting[p], leaving.Process = true, p
+	if w.inside[p] {
+		w.befall(nil)
+		w.step(leaving)
+	} else {
+		w.step(job.Entering{Process: p})
+	}
+}
+
+func (w *world) answer(ranks job.RankSet, inside bool) {
+	for _, p := range w.processes() {
+		if p.Role == job.GangName && ranks.Has(p.Rank) {
+			if !w.waiting[p] {
+				w.t.Fatalf("%+v is answered, and has asked nothing", p)
+			}
+			w.waiting[p], w.inside[p] = false, inside
+		}
+	}
+}
+
+func (w *world) start(start job.Start) {
+	view := start.View
 	for p := range w.live {
-		if p.Role == view.Role {
+		if p.Role == view.Role && !view.Has(p) {
 			w.t.Fatalf("%v starts while %+v runs", view, p)
 		}
+	}
+	if view.Attempt > w.spec.Role(view.Role).MaxRestarts && w.spec.Role(view.Role).Kind == job.Program {
+		w.t.Fatalf("%v is past the budget", view)
 	}
 	delete(w.told, view.Role)
 	for _, rank := range view.Ranks() {
@@ -133,7 +189,9 @@ func (w *world) start(view job.View) {
 		if w.lost[on] {
 			w.t.Fatalf("rank %d is started on a lost node", rank)
 		}
-		w.live[view.Process(rank)] = on
+		if p := view.Process(rank); !w.known[p] {
+			w.live[p], w.known[p] = on, true
+		}
 	}
 }
 
@@ -194,7 +252,18 @@ func (w *world) disturb() {
 		w.now = next
 	}
 	gang, p := job.GangName, job.Process{Role: job.GangName, Rank: rapid.IntRange(0, 3).Draw(w.t, "rank"), Incarnation: w.machine.gang.view.Attempt}
-	switch rapid.IntRange(0, 11).Draw(w.t, "kind") {
+	switch rapid.IntRange(0, 17).Draw(w.t, "kind") {
+	default:
+		if w.recoverable {
+			w.call(p.Rank, job.Leaving{Error: tails[rapid.SampledFrom([]string{"", "victim", "waiter", "raised"}).Draw(w.t, "error")]})
+		} else if w.spec.Gang().Kind == job.Workers {
+			for _, p := range w.processes() {
+				w.step(job.Ready{Process: p})
+			}
+			if w.machine.Running() && rapid.Bool().Draw(w.t, "repair") {
+				w.step(job.Repair{Role: gang})
+			}
+		}
 	case 0, 1, 2:
 		w.proceed()
 	case 3, 4, 5:

@@ -13,11 +13,12 @@ import (
 type phase string
 
 const (
-	idle     phase = "idle"     // before, between and after attempts
-	running  phase = "running"  //
-	settling phase = "settling" // a process has failed, but the first cause may be yet to show
-	stopping phase = "stopping" // the processes were told to end
-	clearing phase = "clearing" // they have; their leftovers and output are being dealt with
+	idle       phase = "idle"       // before, between and after attempts
+	running    phase = "running"    //
+	settling   phase = "settling"   // a process has failed, but the first cause may be yet to show
+	recovering phase = "recovering" // the dead are being replaced, while the others stay
+	stopping   phase = "stopping"   // the processes were told to end
+	clearing   phase = "clearing"   // they have; their leftovers and output are being dealt with
 )
 
 const (
@@ -43,8 +44,12 @@ type role struct {
 	draining  bool
 	uncleared map[int]bool // nodes
 
+	calls      calls
+	obstacle   string // to replacing ranks one by one
+	whyRestart string // why that was not done, though the program could expect it
+
 	// Deadlines; zero when not set.
-	readyBy, settleBy, drainBy, killAt, giveUpAt time.Time
+	readyBy, settleBy, explainBy, backBy, drainBy, killAt, giveUpAt time.Time
 }
 
 func newRole(spec job.Role) *role {
@@ -54,7 +59,9 @@ func newRole(spec job.Role) *role {
 }
 
 // untold reports whether the role's processes have yet to be told to end.
-func (r *role) untold() bool { return r.phase == running || r.phase == settling }
+func (r *role) untold() bool {
+	return r.phase == running || r.phase == settling || r.phase == recovering
+}
 
 // failed reports whether the attempt is ending for a cause of its own, which what befalls it later must not hide. A
 // pool's failure is its clients' business, and not the job's.
@@ -79,6 +86,14 @@ func (m *Machine) advanceRole(r *role) {
 			m.kill(r)
 		case r.IsGang() && m.ending() && !m.driven() && !r.draining && m.shutdownBy.IsZero():
 			m.dismiss(r)
+		case r.Kind == job.Program:
+			m.advanceCalls(r)
+		}
+	case recovering:
+		if r.Kind == job.Program && r.calls.counts[entering] == r.view.Size {
+			m.becomeRecovered(r)
+		} else if m.ending() && !m.driven() && !r.draining {
+			m.dismiss(r)
 		}
 	case settling:
 		// A pool's clients wait for the news, and one that has asked for a restart wants none.
@@ -98,7 +113,8 @@ func (m *Machine) advanceRole(r *role) {
 }
 
 func (m *Machine) become(r *role, next phase) {
-	r.phase, r.readyBy, r.settleBy = next, time.Time{}, time.Time{}
+	r.phase = next
+	r.readyBy, r.settleBy, r.explainBy, r.backBy = time.Time{}, time.Time{}, time.Time{}, time.Time{}
 	m.changed = true
 	m.log.Debug("role", "name", r.Name, "attempt", r.view.Attempt, "phase", next)
 }
@@ -110,12 +126,10 @@ func (m *Machine) becomeRunning(r *role) {
 	}
 	r.view = job.NewView(r.Name, r.view.Attempt+1, plan)
 	r.evidence, r.wanted, r.cause, r.late = diagnose.NewEvidence(r.view), false, nil, nil
+	r.calls, r.obstacle, r.whyRestart = calls{}, "", ""
 	m.become(r, running)
 	if r.Kind == job.Workers {
-		r.unready, r.readyBy = map[int]bool{}, m.now.Add(m.spec.StartTimeout)
-		for rank := range plan.Size {
-			r.unready[rank] = true
-		}
+		m.awaitWorkers(r)
 	}
 	if r.ShutdownTimeout > 0 {
 		m.shutdownBy = m.now.Add(r.ShutdownTimeout)
@@ -123,6 +137,7 @@ func (m *Machine) becomeRunning(r *role) {
 	m.do(job.Start{View: r.view})
 	for _, sidecar := range m.roles {
 		if r.IsGang() && sidecar.Kind == job.Sidecar {
+			r.obstacle = "the ranks depend on the " + sidecar.Name
 			m.becomeRunning(sidecar)
 		}
 	}
@@ -135,6 +150,10 @@ func (m *Machine) becomeSettling(r *role) {
 
 // settled acts on the failure of a gang.
 func (m *Machine) settled(r *role) {
+	if m.canRecover(r) {
+		m.becomeRecovering(r, r.evidence.Verdict(), nil)
+		return
+	}
 	if r.Kind == job.Workers {
 		m.breakPool(r, r.evidence.Verdict())
 	} else if m.driven() { // a driver cannot follow its ranks into another attempt
@@ -153,6 +172,9 @@ func (m *Machine) becomeStopping(r *role) (grace time.Duration, tell bool) {
 		return 0, false
 	}
 	m.become(r, stopping)
+	if r.calls.positions != nil {
+		m.release(r, r.at(returned, failed, entering), false)
+	}
 	if r.killAt.IsZero() {
 		r.killAt = m.now.Add(m.spec.FailGrace)
 	}

@@ -59,6 +59,9 @@ func (s *scenario) process(line testkit.Line) job.Process {
 		r, rank = named, job.Nobody
 	}
 	p := job.Process{Role: r.Name, Rank: rank, Incarnation: max(0, r.view.Attempt)}
+	if rank >= 0 && rank < r.view.Size {
+		p = r.view.Process(rank)
+	}
 	if line.Has("stale") {
 		p.Incarnation--
 	}
@@ -82,6 +85,15 @@ func (s *scenario) play(t *testing.T, line testkit.Line) []string {
 		exit.Stopped, exit.Unfinalized, exit.Ago = line.Has("stopped"), line.Has("unfinalized"), line.Span("ago")
 		exit.Tail, exit.Raised = tails[line.Text("tail")], line.Has("tail")
 		s.step(job.Exited{Exit: exit})
+	case "enter", "leave": // for each of a set of ranks
+		ranks, _ := job.ParseRankSet(line.Arg)
+		for _, rank := range ranks {
+			if p := s.machine.gang.view.Process(rank); line.Verb == "enter" {
+				s.step(job.Entering{Process: p})
+			} else {
+				s.step(job.Leaving{Process: p, Error: tails[line.Text("error")], Restart: line.Has("restart")})
+			}
+		}
 	case "wait":
 		until := s.now.Add(line.Span(""))
 		for next := s.machine.Deadline(); !next.IsZero() && !next.After(until); next = s.machine.Deadline() {
@@ -91,12 +103,17 @@ func (s *scenario) play(t *testing.T, line testkit.Line) []string {
 		s.now = until
 	default:
 		p, gang, n := s.process(line), job.GangName, line.Int("")
+		hang := job.Failure(job.ExitTimeout, errors.New("no progress"))
+		if line.Arg != "" {
+			hang.Culprit = &job.Exit{Process: p, Hung: true}
+		}
 		event, known := map[string]job.Event{
 			"join": job.Joined{Node: node(n)}, "lost": job.Lost{Node: n, Why: "silent"}, "cleared": job.Cleared{Role: p.Role, Node: n},
 			"raised": job.Raised{Process: p}, "needed": job.Needed{Process: p}, "ready": job.Ready{Process: p},
 			"signal": job.Signalled{Signal: unix.SignalNum(line.Arg), Again: line.Has("again")}, "stop": job.StopAsked{},
 			"open": job.Opened{Role: gang}, "drained": job.Drained{Role: gang}, "failed": job.Fail(job.ExitInternal, "a keeper was killed"),
-			"hung": job.Hung{Role: gang, Verdict: job.Failure(job.ExitTimeout, errors.New("no progress"))},
+			"hung": job.Hung{Role: gang, Verdict: hang}, "mpi": job.Obstacle{Role: gang, Why: job.InMPIWorld},
+			"repair": job.Repair{Role: gang}, "evict": job.Evict{Role: gang, Ranks: job.RankSet{n}},
 		}[line.Verb]
 		if !known {
 			t.Fatalf("unknown event %q", line.Verb)
@@ -124,12 +141,27 @@ func (s *scenario) step(event job.Event) {
 			if a.View.Role == job.GangName {
 				text += fmt.Sprintf(" attempt %d, of %d", a.View.Attempt, a.View.Size)
 			}
+			if a.InPlace {
+				text += fmt.Sprint(", as ", a.View.Incarnations)
+			}
+		case job.Admit:
+			text += " " + a.Ranks.String() + map[bool]string{true: ", for the last time"}[a.Plain]
+		case job.Release:
+			text += " " + a.Ranks.String() + map[bool]string{true: ", to call again"}[a.Again]
+		case job.Died:
+			lines = a.Cause.Lines
 		case job.Signal:
 			text = job.SignalName(a.Signal) + strings.Replace(other(a.Role), " ", " to ", 1)
+			if a.Ranks != nil {
+				text += " to " + a.Ranks.Named()
+			}
 		case job.Clear:
 			text += other(a.Role)
 		case job.Record:
 			text += fmt.Sprintf(" attempt %d: %s", a.Verdict.Attempt, a.Verdict)
+			if a.Verdict.Replaced != nil {
+				text += ", replacing " + a.Verdict.Replaced.String()
+			}
 		case job.Broken:
 			lines = a.Cause.Lines
 		case job.Notice:

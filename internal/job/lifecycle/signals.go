@@ -24,7 +24,7 @@ func (m *Machine) gotSignal(e job.Signalled) {
 	switch {
 	case e.Signal == syscall.SIGUSR1 || e.Signal == syscall.SIGUSR2:
 		for _, r := range m.recipients() {
-			if r.phase == running {
+			if r.phase == running || r.phase == recovering {
 				m.do(job.Signal{Role: r.Name, Signal: e.Signal})
 			}
 		}

@@ -32,6 +32,7 @@ func (s Status) WriteMetrics(w io.Writer) error {
 	single("nodes", "gauge", "Agents in the job.", s.Nodes)
 	single("ranks", "gauge", "Ranks in the job.", s.Size)
 	single("restarts_total", "counter", "Attempts after the first.", s.Attempt)
+	single("recoveries_total", "counter", "Those of them in which only the dead ranks were replaced.", s.Recoveries)
 	if p := s.Pool; p != nil {
 		single("tasks_total", "counter", "Tasks submitted.", p.Submitted)
 		single("tasks_failed_total", "counter", "Tasks that raised on some rank, or were interrupted.", p.Failed)

@@ -11,19 +11,20 @@ import (
 
 // Status is a job at one moment. Its JSON is what `muster status --json` prints.
 type Status struct {
-	Version   int      `json:"version"`
-	Job       string   `json:"job"`
-	Name      string   `json:"name"`
-	Mode      job.Mode `json:"mode"`
-	Age       Seconds  `json:"seconds"`
-	Attempt   int      `json:"attempt"`
-	Nodes     int      `json:"nodes"`
-	Size      int      `json:"size"`
-	Healthy   bool     `json:"healthy"`
-	Ready     bool     `json:"ready"`
-	Diagnosis string   `json:"diagnosis"`
-	Pool      *Pool    `json:"pool"` // null unless the job is one
-	Ranks     []Rank   `json:"ranks"`
+	Version    int      `json:"version"`
+	Job        string   `json:"job"`
+	Name       string   `json:"name"`
+	Mode       job.Mode `json:"mode"`
+	Age        Seconds  `json:"seconds"`
+	Attempt    int      `json:"attempt"`
+	Recoveries int      `json:"recoveries"`
+	Nodes      int      `json:"nodes"`
+	Size       int      `json:"size"`
+	Healthy    bool     `json:"healthy"`
+	Ready      bool     `json:"ready"`
+	Diagnosis  string   `json:"diagnosis"`
+	Pool       *Pool    `json:"pool"` // null unless the job is one
+	Ranks      []Rank   `json:"ranks"`
 }
 
 // Pool counts a pool's tasks.

@@ -3,6 +3,7 @@ package c10d
 import (
 	"bufio"
 	"encoding/binary"
+	"net"
 	"time"
 
 	"github.com/muster/muster/internal/store"
@@ -82,6 +83,9 @@ func (c *client) close() {
 
 func (c *client) execute(r *request) (err error) {
 	if c.round == nil && r.op != opValidate && r.op != opPing {
+		if c.server.refusing {
+			return net.ErrClosed
+		}
 		c.member = r.op == opAdd && r.keys[0] == memberKey
 		c.round = c.server.rounds.join(c.member)
 	}

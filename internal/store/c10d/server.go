@@ -49,11 +49,12 @@ type Server struct {
 	requests   atomic.Uint64
 	running    sync.WaitGroup
 
-	mu      sync.Mutex // held while a client runs
-	rounds  rounds
-	budget  budget
-	poller  *poller         // made for the first client
-	clients map[int]*client // by descriptor; nil once closed
+	mu       sync.Mutex // held while a client runs
+	rounds   rounds
+	refusing bool
+	budget   budget
+	poller   *poller         // made for the first client
+	clients  map[int]*client // by descriptor; nil once closed
 }
 
 // A Wait describes a client that is blocked.
@@ -96,6 +97,22 @@ func (s *Server) Close() {
 	s.mu.Unlock()
 	_ = s.listener.Close()
 	s.running.Wait()
+}
+
+// Interrupt drops every client. Until Reset, so is each that asks for more than a connection: one that cannot connect
+// would try again until its timeout, while this one fails at once.
+func (s *Server) Interrupt() { s.dropAll(true) }
+
+// Reset empties the store, and serves new clients.
+func (s *Server) Reset() { s.dropAll(false) }
+
+func (s *Server) dropAll(refuse bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, c := range s.clients {
+		s.drop(c)
+	}
+	s.refusing, s.rounds.current = refuse, newRound()
 }
 
 // Requests counts the requests received so far.

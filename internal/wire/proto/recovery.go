@@ -1,6 +1,12 @@
 package proto
 
-import "github.com/muster/muster/internal/wire"
+import (
+	"fmt"
+	"syscall"
+
+	"github.com/muster/muster/internal/job"
+	"github.com/muster/muster/internal/wire"
+)
 
 func init() { wire.Register(Enter{}, Entered{}, Leave{}, Outcome{}, Interrupt{}, Reset{}) }
 
@@ -24,6 +30,18 @@ type (
 	// Until the next attempt has begun, the stores refuse everything.
 	Interrupt struct{ Cause Error }
 )
+
+// Interrupted is the error of the waits that a recovery ends.
+func Interrupted(cause job.Verdict) Error {
+	culprit := cause.Culprit
+	switch {
+	case culprit == nil:
+		return Error{Kind: KindRankDied, Rank: cause.Replaced[0], Message: fmt.Sprintf("lost rank %d", cause.Replaced[0])}
+	case culprit.Hung:
+		return Departed(job.Exit{Process: culprit.Process, PID: -1, Signal: syscall.SIGKILL})
+	}
+	return Departed(*culprit)
+}
 
 // Reset comes to a worker between tasks, when its pool is repaired. It drops its groups, and sends Enlist again.
 type Reset struct{ Attempt int }

@@ -1,0 +1,247 @@
+package lifecycle
+
+import (
+	"fmt"
+	"slices"
+	"syscall"
+	"time"
+
+	"github.com/muster/muster/internal/diagnose"
+	"github.com/muster/muster/internal/job"
+)
+
+// A recovery replaces the dead ranks of a program while the others keep their memory. It needs all of them to be in
+// their first call of a recoverable function, since that is where a new process will join them. The survivors are
+// interrupted, and the next attempt begins when every rank is about to call the function again.
+
+// explainTime is the least time that an error in the function waits for a death to explain it.
+const explainTime = 5 * time.Second
+
+// position is where a rank is, as to its recoverable function.
+type position int
+
+const (
+	outside  position = iota
+	inside            // or, in a recovery, on its way out
+	returned          // it waits for the others to return too
+	failed            // of another rank's trouble; it waits to hear whether to call the function again
+	raising           // an error of its own
+	starting          // a replacement that has yet to come to the function
+	entering          // it waits for the recovery to be complete
+	doomed            // it has been sent SIGKILL, in order to be replaced
+)
+
+// calls is what a gang's ranks have said of their recoverable function, since they all last started.
+type calls struct {
+	positions map[int]position
+	counts    map[position]int // but for outside
+	completed bool             // all ranks have returned from one
+	firstErr  job.Leaving      // of those that have failed in this attempt
+	cause     job.Verdict      // of the recovery under way
+}
+
+func (c *calls) move(rank int, to position) {
+	if c.positions == nil {
+		c.positions, c.counts = map[int]position{}, map[position]int{}
+	}
+	c.counts[c.positions[rank]]--
+	c.counts[to]++
+	c.positions[rank] = to
+}
+
+// forget takes a rank that has ended out of the counts.
+func (c *calls) forget(rank int) {
+	if c.positions != nil {
+		c.move(rank, outside)
+	}
+}
+
+func (c *calls) moveAll(ranks job.RankSet, to position) {
+	for _, rank := range ranks {
+		c.move(rank, to)
+	}
+}
+
+// at lists the live ranks that are in any of the positions.
+func (r *role) at(positions ...position) job.RankSet {
+	return slices.DeleteFunc(r.evidence.Running(), func(rank int) bool { return !slices.Contains(positions, r.calls.positions[rank]) })
+}
+
+// release answers ranks that wait after their function. With again they stay ours to wait for.
+func (m *Machine) release(r *role, ranks job.RankSet, again bool) {
+	if len(ranks) == 0 {
+		return
+	}
+	r.calls.moveAll(ranks, map[bool]position{true: inside, false: outside}[again])
+	m.do(job.Release{Ranks: ranks, Again: again})
+}
+
+func (m *Machine) entering(p job.Process) {
+	r := m.member(p)
+	switch {
+	case r == nil || r.calls.positions[p.Rank] == doomed:
+	case r.Kind != job.Program || !r.untold():
+		m.do(job.Admit{Ranks: job.RankSet{p.Rank}, Plain: true})
+	case r.phase == recovering:
+		r.calls.move(p.Rank, entering)
+	default:
+		r.calls.move(p.Rank, inside)
+		m.do(job.Admit{Ranks: job.RankSet{p.Rank}, Plain: r.view.Attempt >= r.MaxRestarts})
+	}
+}
+
+func (m *Machine) leaving(e job.Leaving) {
+	r := m.member(e.Process)
+	if r == nil || r.calls.positions[e.Process.Rank] == doomed {
+		return
+	}
+	rank := job.RankSet{e.Process.Rank}
+	switch {
+	case r.Kind != job.Program || !r.untold():
+		m.release(r, rank, false)
+	case e.Restart:
+		r.calls.moveAll(rank, failed)
+		r.cause = new(diagnose.RestartAsked(e.Process, e.Error))
+		m.stop(r, syscall.SIGTERM)
+	case e.Error != "" && !diagnose.Secondary(e.Secondary, e.Error):
+		m.release(r, rank, false)
+		r.calls.moveAll(rank, raising)
+		m.awaitDeath(r)
+	case r.phase == recovering:
+		m.release(r, rank, true)
+	case e.Error == "":
+		r.calls.moveAll(rank, returned)
+	default:
+		if r.calls.counts[failed] == 0 {
+			r.calls.firstErr = e
+		}
+		r.calls.moveAll(rank, failed)
+		m.awaitDeath(r)
+	}
+}
+
+func (m *Machine) awaitDeath(r *role) {
+	if r.explainBy.IsZero() && r.phase == running {
+		r.explainBy = m.now.Add(max(explainTime, m.spec.FailGrace))
+	}
+}
+
+// advanceCalls lets a running gang's ranks return once all have, and sees if some wait for one that has left with 0.
+func (m *Machine) advanceCalls(r *role) {
+	c, live := &r.calls, r.evidence.Live()
+	switch {
+	case c.counts[failed] > 0 && live < r.view.Size:
+		r.evidence.Need(r.view.Process(r.evidence.Ended()[0]))
+		m.becomeSettling(r)
+	case c.counts[returned] > 0 && (c.counts[returned] == live || c.completed): // after which no recovery can follow
+		c.completed = true
+		m.release(r, r.at(returned), false)
+	}
+}
+
+// unexplained acts on errors in the function after which no rank has died.
+func (m *Machine) unexplained(r *role) {
+	suspects := r.at(raising) // they have closed their links, and are stuck in their exit
+	if len(suspects) == 0 && diagnose.TimedOut(r.calls.firstErr.Error) {
+		suspects = r.at(inside)
+	}
+	if waiters := r.at(failed); len(waiters) > 0 && len(suspects) > 0 && m.canRecover(r) {
+		m.becomeRecovering(r, diagnose.HeldUp(r.view, suspects, waiters, r.calls.firstErr.Error), suspects)
+		return
+	}
+	r.calls.moveAll(r.at(raising), outside)
+	m.release(r, r.at(failed), false)
+	r.calls.completed = true // the ranks are no longer in step
+}
+
+// canRecover reports whether only the dead need to be replaced. If the program could expect that, it notes why not.
+func (m *Machine) canRecover(r *role) bool {
+	if r.Kind != job.Program || m.ending() || r.view.Attempt >= r.MaxRestarts || r.calls.positions == nil {
+		return false
+	}
+	switch absent := r.at(outside); {
+	case r.obstacle != "":
+		r.whyRestart = r.obstacle
+	case r.calls.completed:
+		r.whyRestart = "the ranks are past their first call of a recoverable function"
+	case len(absent) > 0:
+		r.whyRestart = fmt.Sprintf("%s %s not in a recoverable function", absent.Named(), absent.Agree("is", "are"))
+	default:
+		return r.evidence.Live() > 0
+	}
+	return false
+}
+
+// becomeRecovering replaces the ranks that have ended, and has those that hold the others up killed and replaced.
+func (m *Machine) becomeRecovering(r *role, cause job.Verdict, stuck job.RankSet) {
+	dead := r.evidence.Ended()
+	cause.Replaced = slices.Sorted(slices.Values(slices.Concat(dead, stuck)))
+	m.record(r, cause)
+	r.calls.cause = cause
+	r.calls.cause.Attempt = r.view.Attempt
+	m.become(r, recovering)
+	r.readyBy, r.backBy = m.now.Add(m.spec.StartTimeout), m.now.Add(m.spec.Grace)
+
+	line := fmt.Sprintf("recovering (%d of %d): %s %s again", r.view.Attempt+1, r.MaxRestarts, cause.Replaced.Named(), cause.Replaced.Agree("starts", "start"))
+	if kept := slices.DeleteFunc(r.view.Ranks(), cause.Replaced.Has); len(kept) > 0 {
+		line += fmt.Sprintf(", and %s %s", kept.Named(), kept.Agree("keeps its state", "keep their state"))
+	}
+	m.do(job.Notice{Lines: append(slices.Clip(cause.Lines), line)})
+	m.do(job.Interrupt{Cause: cause})
+	m.doom(r, stuck)
+	m.release(r, r.at(returned, failed), true)
+	m.replace(r, r.view.Attempt+1, dead)
+}
+
+// replace moves on to a view in which these ranks are new.
+func (m *Machine) replace(r *role, attempt int, dead job.RankSet) {
+	r.view = r.view.Replacing(attempt, dead)
+	r.evidence, r.cause = diagnose.NewEvidence(r.view), nil
+	r.calls.moveAll(dead, starting)
+	m.do(job.Start{View: r.view, InPlace: true})
+}
+
+func (m *Machine) doom(r *role, ranks job.RankSet) {
+	if len(ranks) > 0 {
+		r.calls.moveAll(ranks, doomed)
+		m.do(job.Signal{Role: r.Name, Signal: syscall.SIGKILL, Ranks: ranks})
+	}
+}
+
+// diedInRecovery makes the death of a survivor part of the recovery under way. That of a replacement takes another.
+func (m *Machine) diedInRecovery(r *role, exit job.Exit) {
+	r.evidence.Need(exit.Process)
+	switch was := r.calls.positions[exit.Rank]; {
+	case was == starting && exit.Status() <= 128:
+		r.whyRestart = fmt.Sprintf("the new %s ended before it came to the recoverable function", exit.Name())
+		m.stop(r, syscall.SIGTERM)
+	case exit.Incarnation == r.view.Attempt:
+		m.settled(r)
+	default:
+		if cause := &r.calls.cause; !cause.Replaced.Has(exit.Rank) {
+			cause.Replaced = slices.Sorted(slices.Values(append(slices.Clip(cause.Replaced), exit.Rank)))
+			m.do(job.Record{Verdict: *cause})
+		}
+		if was != doomed {
+			m.do(job.Notice{Lines: append(diagnose.Death(exit).Lines, exit.Name()+" starts again too")})
+		}
+		m.replace(r, r.view.Attempt, job.RankSet{exit.Rank})
+	}
+}
+
+// replaceLaggards gives up on the survivors that have not come back within the grace.
+func (m *Machine) replaceLaggards(r *role) {
+	if late := r.at(inside, raising, outside); len(late) > 0 {
+		m.do(job.Notice{Lines: []string{fmt.Sprintf("%s did not come back within %s, and %s again too",
+			late.Named(), m.spec.Grace, late.Agree("starts", "start"))}})
+		m.doom(r, late)
+	}
+}
+
+// becomeRecovered begins the next attempt.
+func (m *Machine) becomeRecovered(r *role) {
+	m.become(r, running)
+	r.calls.moveAll(r.view.Ranks(), inside)
+	m.do(job.Resume{})
+	m.do(job.Admit{Ranks: r.view.Ranks(), Plain: r.view.Attempt >= r.MaxRestarts})
+}
