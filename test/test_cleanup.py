@@ -72,7 +72,7 @@ def test_sigkill_leaves_no_socket_that_was_only_just_made(muster):
 def test_what_a_killed_job_left_on_disk_is_swept(muster):
     job = muster.start("run", "--name", "doomed", "sh", "-c", "echo $MUSTER_SOCKET; exec sleep 600")
     socket = Path(job.expect(r"^/\S+")[0])
-    eventually(lambda: list(muster.folder.glob("state/**/*.json")), "the job's record")
+    eventually(lambda: list(muster.folder.glob("state/jobs/*.json")), "the job's record")
     signal_together([*children(job.pid), job.pid], signal.SIGKILL)
     eventually(lambda: not muster.processes())
     assert files_of(muster, socket)

@@ -67,7 +67,8 @@ class User:
         return self.start(*argv, env=env).wait(status)
 
     def leftovers(self):
-        return [*self.sockets.glob("*"), *self.home.glob(".local/state/muster/*/*")]
+        state = self.home.glob(".local/state/muster/*/*")
+        return [*self.sockets.glob("*"), *(path for path in state if path.parent.name != "history")]
 
 
 @pytest.fixture
@@ -154,11 +155,17 @@ def test_two_agents_are_kept_from_another_user(muster, users):
     [socket] = map(str, owner.sockets.glob("*.0.*.sock"))
     [abstract] = (address for address in listeners([pid]) if isinstance(address, str))
     # Shared memory has no name, so a process's descriptors and its memory are the only ways to it.
-    files = [state / "key", *state.glob("jobs/*"), *owner.home.glob("logs/*/*/rank-0.log"), f"/proc/{pid}/fd"]
+    files = [
+        state / "key",
+        *state.glob("jobs/*"),
+        state / "history",
+        *owner.home.glob("logs/*/*/rank-0.log"),
+        f"/proc/{pid}/fd",
+    ]
     files += [f"/proc/{running[0].pid}/{name}" for name in ("fd", "environ")]
     targets = [["file", str(path)] for path in files]
     targets += [["torch", torch], ["http", keys], ["rank", abstract], ["agent", socket]]
-    assert len(targets) == 10
+    assert len(targets) == 11
 
     def reached(user):
         return json.loads(user.run(PYTHON, "-c", PROBE, json.dumps(targets)).stdout)

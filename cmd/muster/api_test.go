@@ -6,11 +6,13 @@ import (
 	"regexp"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
 	"github.com/muster/muster/internal/job"
+	"github.com/muster/muster/internal/observe/history"
 	"github.com/muster/muster/internal/observe/status"
 	"github.com/muster/muster/internal/testkit"
 )
@@ -50,6 +52,7 @@ func TestTheJSONFieldsAreAsListed(t *testing.T) {
 	lines := fieldLines("report ", reflect.TypeFor[job.Report]())
 	lines = append(lines, fieldLines("status ", reflect.TypeFor[status.Status]())...)
 	lines = append(lines, fieldLines("ps ", reflect.TypeFor[[]listedJob]())...)
+	lines = append(lines, fieldLines("ended ", reflect.TypeFor[history.Record]())...)
 	testkit.CheckList(t, "../../api/json.txt", lines)
 }
 
@@ -60,6 +63,8 @@ func fieldLines(path string, t reflect.Type) (lines []string) {
 		t, nullable = t.Elem(), " or null"
 	}
 	switch zero := reflect.Zero(t); {
+	case t == reflect.TypeFor[time.Time]():
+		return []string{path + " string"}
 	case t.Kind() == reflect.Slice:
 		return fieldLines(path+"[]", t.Elem())
 	case zero.CanInt() || zero.CanUint():
@@ -73,7 +78,7 @@ func fieldLines(path string, t reflect.Type) (lines []string) {
 	}
 	for _, field := range reflect.VisibleFields(t) {
 		// A field that may be left out, as a rank's stack is, is for muster's own commands.
-		if name := field.Tag.Get("json"); field.IsExported() && name != "-" && !strings.HasSuffix(name, ",omitempty") {
+		if name := field.Tag.Get("json"); field.IsExported() && !field.Anonymous && name != "-" && !strings.HasSuffix(name, ",omitempty") {
 			lines = append(lines, fieldLines(path+"."+name, field.Type)...)
 		}
 	}

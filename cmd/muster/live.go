@@ -2,78 +2,31 @@ package main
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
-	"fmt"
-	"os"
 	"strings"
-	"text/tabwriter"
-	"time"
 
 	"github.com/spf13/cobra"
 
-	"github.com/muster/muster/internal/diagnose/printable"
-	"github.com/muster/muster/internal/host/state"
 	"github.com/muster/muster/internal/job"
 	"github.com/muster/muster/internal/launch/ssh"
+	"github.com/muster/muster/internal/observe/history"
 	"github.com/muster/muster/internal/wire"
 	"github.com/muster/muster/internal/wire/client"
 	"github.com/muster/muster/internal/wire/proto"
 )
 
-func psCommand() *cobra.Command {
-	command := &cobra.Command{Use: "ps", Short: "List your live jobs", Args: cobra.NoArgs}
-	asJSON := command.Flags().Bool("json", false, "print JSON")
-	command.RunE = func(*cobra.Command, []string) error {
-		state.Sweep()
-		jobs := client.Jobs(command.Context())
-		if *asJSON {
-			return failed(printJobsJSON(jobs))
-		}
-		table := tabwriter.NewWriter(os.Stdout, 0, 0, 2, ' ', 0)
-		fmt.Fprintln(table, "JOB\tNAME\tMODE\tRANKS\tNODES\tLEADER\tAGE\tCOMMAND")
-		for _, j := range jobs {
-			name, host := printable.Line(j.Name), printable.Line(j.Host)
-			if name == "" {
-				name = "-"
-			}
-			if j.Err != nil {
-				host += " (unreachable)"
-			}
-			fmt.Fprintf(table, "%s\t%s\t%s\t%d\t%d\t%s\t%s\t%.60s\n", j.Job, name, j.Mode, j.Size, j.Nodes, host,
-				j.Age.Round(time.Second), printable.Line(strings.Join(j.Command, " ")))
-		}
-		return failed(table.Flush())
-	}
-	return command
-}
-
-// listedJob is an element of what `ps --json` prints. Fields that `status --json` has too are named as there.
-type listedJob struct {
-	Job       string   `json:"job"`
-	Name      string   `json:"name"`
-	Mode      job.Mode `json:"mode"`
-	Size      int      `json:"size"`
-	Nodes     int      `json:"nodes"`
-	Leader    string   `json:"leader"`
-	Seconds   float64  `json:"seconds"`
-	Command   []string `json:"command"`
-	Reachable bool     `json:"reachable"`
-}
-
-func printJobsJSON(jobs []client.Job) error {
-	rows := []listedJob{}
-	for _, j := range jobs {
-		rows = append(rows, listedJob{j.Job, j.Name, j.Mode, j.Size, j.Nodes, j.Host, j.Age.Seconds(), append([]string{}, j.Command...), j.Err == nil})
-	}
-	return json.NewEncoder(os.Stdout).Encode(rows)
-}
-
-// liveCommand makes a command that takes a job as its one optional argument.
-func liveCommand(command *cobra.Command, act func(context.Context, *client.Session) error) *cobra.Command {
+// liveCommand makes a command that takes a job as its one optional argument. If there is a recall, it gets the record
+// of a job that has ended.
+func liveCommand(command *cobra.Command, act func(context.Context, *client.Session) error, recall func(history.Record) error) *cobra.Command {
 	command.Args, command.ValidArgsFunction = cobra.MaximumNArgs(1), completeJob
 	command.RunE = func(_ *cobra.Command, args []string) error {
-		found, err := client.Find(command.Context(), strings.Join(args, ""))
+		name := strings.Join(args, "")
+		found, err := client.Find(command.Context(), name)
+		if err != nil && recall != nil && !errors.Is(err, client.ErrAmbiguous) {
+			if record, ended := history.Find(name); ended {
+				return failed(recall(record))
+			}
+		}
 		if err != nil {
 			return failed(err)
 		}
@@ -113,7 +66,7 @@ func stopCommand() *cobra.Command {
 			return session.Err()
 		}
 		return nil
-	})
+	}, nil)
 }
 
 func execCommand() *cobra.Command {

@@ -13,6 +13,7 @@ import (
 
 	"github.com/muster/muster/internal/diagnose/printable"
 	"github.com/muster/muster/internal/host/proc"
+	"github.com/muster/muster/internal/observe/history"
 	"github.com/muster/muster/internal/observe/status"
 	"github.com/muster/muster/internal/wire/client"
 	"github.com/muster/muster/internal/wire/proto"
@@ -30,7 +31,7 @@ func inspect(ctx context.Context, session *client.Session, depth proto.Depth) (s
 }
 
 func statusCommand() *cobra.Command {
-	command := &cobra.Command{Use: "status [JOB]", Short: "Show what each rank is doing, and who holds the job up"}
+	command := &cobra.Command{Use: "status [JOB]", Short: "Show what each rank is doing, and who holds the job up; or how a job ended"}
 	watch := command.Flags().Bool("watch", false, "refresh every second, until the job ends")
 	asJSON := command.Flags().Bool("json", false, "print JSON, on one line")
 	all := command.Flags().Bool("all", false, "give each rank a row, however many there are")
@@ -58,6 +59,12 @@ func statusCommand() *cobra.Command {
 			}
 			time.Sleep(watchInterval)
 		}
+	}, func(r history.Record) error {
+		if *asJSON {
+			return json.NewEncoder(os.Stdout).Encode(r)
+		}
+		_, err := fmt.Print(r.Text())
+		return err
 	})
 }
 
@@ -68,6 +75,13 @@ func stacksCommand() *cobra.Command {
 		if err == nil {
 			_, err = fmt.Println(strings.Join(append([]string{printable.Line(s.Diagnosis)}, s.Stacks()...), "\n"))
 		}
+		return err
+	}, func(r history.Record) error {
+		stacks := r.StacksText()
+		if stacks == "" {
+			return fmt.Errorf("job %s has ended, and stacks are kept only of a hang; `muster status %[1]s` shows its verdict", r.Job)
+		}
+		_, err := fmt.Print(stacks)
 		return err
 	})
 }

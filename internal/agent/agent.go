@@ -21,6 +21,7 @@ import (
 	"github.com/muster/muster/internal/host/state"
 	"github.com/muster/muster/internal/job"
 	"github.com/muster/muster/internal/loop"
+	"github.com/muster/muster/internal/observe/history"
 	"github.com/muster/muster/internal/wire"
 	"github.com/muster/muster/internal/wire/client"
 	"github.com/muster/muster/internal/wire/proto"
@@ -35,6 +36,7 @@ type Config struct {
 	Welcome proto.Welcome
 	Speaks  bool // see proto.Join
 	Log     *slog.Logger
+	History *history.Writer
 
 	Env       []string // for every child: no secret, and no variable of a launch
 	EngineEnv []string // the same, for ranks that keep the engine's MPI world
@@ -250,6 +252,7 @@ func (a *Agent) fromLeader(f wire.Frame) {
 		a.hurry()
 	case job.Record:
 		a.record(m.Verdict)
+		a.History.SetAttempts(a.attempts)
 	case job.Notice:
 		a.say(func() { a.Console.Say(m.Lines...) })
 	case proto.Progress:
@@ -285,6 +288,7 @@ func (a *Agent) end(v job.Verdict) {
 	a.Log.Debug("agent", "node", a.Node, "verdict", v, "orphaned", a.orphaned)
 	v.Attempts = a.recordLast(v)
 	a.verdict = &v
+	a.History.End(v, a.orphaned)
 	if a.Keeper != nil {
 		a.newTree(nil)
 	}

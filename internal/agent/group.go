@@ -50,6 +50,7 @@ func (a *Agent) apply(view job.LocalView) {
 	role := a.Spec.Role(view.Role)
 	if role.IsGang() {
 		a.attempt = view.Attempt
+		a.History.Resize(view.Size)
 		a.proxy.SetView(view, role.Kind == job.Workers)
 	}
 	if role.Kind == job.External {

@@ -45,6 +45,12 @@ type reportedCulprit struct {
 
 // Report is the verdict as the JSON of a [Report].
 func (v Verdict) Report(job string) []byte {
+	data, _ := json.MarshalIndent(v.NewReport(job), "", "  ") // plain numbers and strings cannot fail
+	return append(data, '\n')
+}
+
+// NewReport describes the verdict of a job.
+func (v Verdict) NewReport(job string) Report {
 	report := Report{1, job, v.reported(), []reportedProcess{}, []reportedAttempt{}}
 	for _, attempt := range v.Attempts {
 		report.Attempts = append(report.Attempts, reportedAttempt{attempt.Attempt, attempt.reported(), append([]int{}, attempt.Replaced...)})
@@ -52,8 +58,7 @@ func (v Verdict) Report(job string) []byte {
 	for _, exit := range v.Ranks {
 		report.Ranks = append(report.Ranks, exit.reported())
 	}
-	data, _ := json.MarshalIndent(report, "", "  ") // plain numbers and strings cannot fail
-	return append(data, '\n')
+	return report
 }
 
 func (v Verdict) reported() reportedVerdict {

@@ -10,7 +10,6 @@ import (
 	"io"
 	"log/slog"
 	"os"
-	"sync"
 	"syscall"
 	"time"
 
@@ -19,7 +18,6 @@ import (
 	"github.com/muster/muster/internal/host"
 	"github.com/muster/muster/internal/host/output"
 	"github.com/muster/muster/internal/host/proc"
-	"github.com/muster/muster/internal/host/state"
 	"github.com/muster/muster/internal/job"
 	"github.com/muster/muster/internal/observe/debuglog"
 	"github.com/muster/muster/internal/observe/monitor"
@@ -135,14 +133,17 @@ func (l *launcher) run(ctx context.Context) (v job.Verdict, err error) {
 		}()
 	}
 
+	record := l.beginHistory(m)
 	a, err := agent.New(agent.Config{
 		Spec: l.Spec, Node: l.place.node.Index, Host: l.place.node.Host, Leader: m.link, Welcome: m.welcome,
-		Speaks: l.place.speaks, Log: l.log,
+		Speaks: l.place.speaks, Log: l.log, History: record,
 		Env: l.place.env, EngineEnv: l.place.engineEnv, EnginePMI: l.place.enginePMI,
 		Keeper: l.keeper, Console: l.console, Stdin: l.Stdin,
 		Signals: l.Signals, Trouble: l.trouble, Files: l.place.meeting.Files(), Owner: l.Owner,
 	})
 	if err != nil {
+		record.End(failure(err), false)
+		record.Wait()
 		return v, err
 	}
 	defer a.Close()
@@ -157,6 +158,7 @@ func (l *launcher) run(ctx context.Context) (v job.Verdict, err error) {
 	}
 
 	v = a.Run()
+	record.Wait() // first, since an engine may kill us once the verdict is out
 	if l.place.speaks || a.Orphaned() || l.Meeting != nil {
 		a.UnlessHurried(func() { l.Conclude(m.welcome.Job, v, l.console) })
 		l.outputAtRisk = l.place.dropsOutput && v.ExitCode == job.ExitInternal
@@ -173,28 +175,6 @@ func (l *launcher) consoleFailed(name string, err error) {
 		err = path.Err
 	}
 	l.trouble <- job.OutputLost{Message: fmt.Sprintf("cannot write to %s: %v", name, err)}
-}
-
-// publish leaves a record of the job for the user's other shells, and returns what removes it. A job that is over
-// before anybody could look is spared the cost, and a state folder that cannot be written does no harm.
-func (l *launcher) publish(m membership, socket string) (withdraw func()) {
-	record := state.Record{
-		Job: m.welcome.Job, Name: l.Spec.Name, Mode: string(l.Spec.Mode), Ranks: l.Spec.Gang().Ranks, Nodes: l.Spec.Nodes,
-		Started: time.Now(), Command: l.Spec.Command(), Socket: socket, Leader: m.addrs,
-		NodeTimeout: l.Spec.NodeTimeout,
-	}
-	path := sync.OnceValue(func() string { path, _ := state.Publish(record); return path })
-	go state.Sweep()
-	if l.Spec.Nodes > 1 { // from another host, the record is the only way to the job
-		path()
-		return func() { os.Remove(path()) }
-	}
-	timer := time.AfterFunc(100*time.Millisecond, func() { path() })
-	return func() {
-		if !timer.Stop() {
-			os.Remove(path())
-		}
-	}
 }
 
 type (

@@ -200,7 +200,8 @@ func (l *launcher) introduce(link wire.Link) (proto.Welcome, error) {
 	join := proto.Join{
 		Version: wire.Version, Node: l.place.node, Launch: l.Spec.Launch,
 		Mode: l.Spec.Mode, Nodes: l.Spec.Nodes, Ranks: l.Spec.Gang().Ranks, PerNode: l.Spec.PerNode,
-		EngineMPI: l.place.engineMPI, Speaks: l.place.speaks, Report: l.Spec.Report != "" && l.place.speaks,
+		EngineMPI: l.place.engineMPI, Speaks: l.place.speaks,
+		Report: l.Spec.Report != "" && l.place.speaks || l.place.node.Index == 0 && l.inHistory(),
 	}
 	if l.Spec.Nodes > 1 {
 		join.Addrs = host.Addresses()

@@ -21,6 +21,7 @@ import (
 type place struct {
 	node         job.Node
 	oneHost      bool
+	nested       bool // a process of another job started this one
 	meeting      Meeting
 	speaks       bool // false where the engine merges all agents' output, and the leader's agent speaks for them
 	warnings     []string
@@ -68,7 +69,7 @@ func locate(o *Options) (p place, err error) {
 	}
 	spec.Launch = cmp.Or(spec.Launch, placement.Job)
 	p.speaks = p.node.Index == 0 || o.Meeting == nil && (placement.Engine == "" || placement.StartsPods())
-	p.oneHost = placement.OneHost
+	p.oneHost, p.nested = placement.OneHost, nested
 	p.fakeTerminal = placement.FakesTerminal()
 	p.dropsOutput = placement.DropsOutput() && o.startsProcesses()
 	if placement.OneGPUPerTask && p.node.Index == 0 && o.startsProcesses() {

@@ -1,5 +1,5 @@
 // Package state keeps what muster leaves on disk while jobs run: the per-user key, a record of each job, the
-// announcements by which agents find their leader, and the agents' sockets.
+// announcements by which agents find their leader, and the agents' sockets. Only the key and the history outlive them.
 //
 // The state folder may be shared between hosts over NFS, so nothing here takes a lock: a file appears whole
 // under a name that only its writer uses, and a host removes only what its own dead processes left.
@@ -10,7 +10,11 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"time"
 )
+
+// Patience is how long a job waits for a write that it can do without. A file server may hang for hours.
+const Patience = time.Second
 
 // Dir returns the state folder, which need not exist yet and may be read-only.
 func Dir() (string, error) {

@@ -162,6 +162,9 @@ func find(ctx context.Context, wanted func(proto.Place) bool) []Job {
 	return slices.SortedFunc(slices.Values(append(local, recorded...)), func(a, b Job) int { return cmp.Compare(b.Age, a.Age) })
 }
 
+// ErrAmbiguous follows the number of jobs in an error of Find.
+var ErrAmbiguous = errors.New("jobs match, so name one by its id")
+
 // Find returns the job with this id or name. Without one, it is the enclosing job, else the user's only job.
 func Find(ctx context.Context, name string) (Job, error) {
 	if _, inside := Inside(); name == "" && inside {
@@ -186,5 +189,5 @@ func Find(ctx context.Context, name string) (Job, error) {
 	for i, j := range jobs {
 		ids[i] = j.Job
 	}
-	return Job{}, fmt.Errorf("%d jobs match, so name one by its id: %s", len(jobs), strings.Join(ids, ", "))
+	return Job{}, fmt.Errorf("%d %w: %s", len(jobs), ErrAmbiguous, strings.Join(ids, ", "))
 }
