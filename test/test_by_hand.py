@@ -237,3 +237,15 @@ def test_a_served_pool_from_a_login_node(muster, net):
     muster.run("stop", "llm", **login)
     finish(running)
     guest.wait(125)
+
+
+def test_a_barriers_timeout_does_not_name_ranks_that_wait_under_another_agent(muster, net):
+    script = """case $RANK in
+        0) muster kv wait arriving; muster barrier --timeout 700ms;;
+        1) muster barrier;;
+        2) muster kv set arriving yes; muster barrier;;
+        3) exec sleep 600;;
+    esac"""
+    leader, other = agents(muster, net, "run", "-n", 4, "sh", "-c", script)
+    leader.expect(r": rank 3 has not reached the barrier")
+    finish([leader, other], 124)

@@ -164,3 +164,11 @@ def test_a_program_that_cannot_be_read_yet_does_not_hold_up_a_signal(muster):
     lease.expect("^opened")
     job.signal(signal.SIGTERM)
     job.wait(143, timeout=40)  # the kernel breaks a lease after 45 seconds
+
+
+def test_a_report_that_blocks_does_not_hold_up_the_verdict(muster):
+    os.mkfifo("report")
+    job = muster.start("run", "--report", "report", "--grace", "100ms", "sh", "-c", "exit 3")
+    job.expect("^muster: rank 0 .* status 3")
+    job.signal(signal.SIGTERM)
+    job.wait(3)

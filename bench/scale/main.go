@@ -51,7 +51,8 @@ func main() {
 	}
 	for _, arg := range flag.Args() {
 		n, err := strconv.Atoi(arg)
-		if sizes = append(sizes, n); err != nil || n < 2 {
+		sizes = append(sizes, n)
+		if err != nil || n < 2 {
 			log.Fatalf("%q is not a number of agents from 2 up", arg)
 		}
 	}

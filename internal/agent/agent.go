@@ -11,6 +11,7 @@ import (
 	"net"
 	"os"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"time"
 
@@ -74,14 +75,15 @@ type Agent struct {
 	waitsTold  []string
 	waitToldAt time.Time
 
-	attempt   int           // the gang's latest, or -1
-	attempts  []job.Verdict // of those that have ended
-	verdict   *job.Verdict
-	orphaned  bool          // the leader is lost
-	suspended bool          // by Ctrl-Z
-	hurried   chan struct{} // closed when the user will not wait for files and output any longer
-	hurry     func()
-	toldToEnd bool // belongs to followSignals
+	attempt      int           // the gang's latest, or -1
+	attempts     []job.Verdict // of those that have ended
+	verdict      *job.Verdict
+	orphaned     bool          // the leader is lost
+	suspended    bool          // by Ctrl-Z
+	hurried      chan struct{} // closed when the user will not wait for files and output any longer
+	hurry        func()
+	fileBlocked  atomic.Bool // one has been given up, so the next are not waited for as long
+	gotEndSignal bool        // belongs to followSignals
 }
 
 func newAgent(config Config) *Agent {
@@ -149,17 +151,31 @@ func (a *Agent) Run() job.Verdict {
 	return *a.verdict
 }
 
-// UnlessHurried runs f, which writes files or output, and waits for it unless the user has asked for the end of the
-// job and the grace is over.
+// fileTimeout is how many seconds a file may keep the agent waiting, once there is nothing else to wait for.
+const fileTimeout = 30
+
+// UnlessHurried runs f, which writes files or output, and waits for it. It gives up when the user has asked for the end
+// of the job and the grace is over, or when a file has long blocked. A slow reader of the output may take its time.
 func (a *Agent) UnlessHurried(f func()) {
 	done := make(chan struct{})
 	go func() { defer close(done); f() }()
-	select {
-	case <-done:
-	case <-a.hurried:
+	for blocked := 0; ; blocked++ {
 		select {
 		case <-done:
+			return
 		case <-time.After(time.Second):
+		}
+		switch {
+		case a.isHurried():
+			return
+		case a.Console.Busy():
+			blocked = 0
+		case a.fileBlocked.Load():
+			return
+		case blocked >= fileTimeout:
+			a.fileBlocked.Store(true)
+			a.tell(job.OutputLost{Message: fmt.Sprintf("a file on %s, such as a log, has taken no write for %d seconds", a.Host, fileTimeout)})
+			return
 		}
 	}
 }

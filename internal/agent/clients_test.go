@@ -48,7 +48,8 @@ func TestAClientsQuestionsWaitForTheAnswers(t *testing.T) {
 			r.client.Send(wire.Frame{Message: proto.Get{}, Call: call + 1})
 		}
 		for answered := range 3 {
-			if synctest.Wait(); len(r.atLeader) != maxQuestions+answered {
+			synctest.Wait()
+			if len(r.atLeader) != maxQuestions+answered {
 				t.Errorf("with %d answered, the leader has %d questions", answered, len(r.atLeader))
 			}
 			r.leader.Send(wire.Frame{Message: proto.OK{}, Call: uint64(answered + 1), Client: 1})

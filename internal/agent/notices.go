@@ -4,16 +4,11 @@ import (
 	"slices"
 	"time"
 
-	"github.com/muster/muster/internal/job"
 	"github.com/muster/muster/internal/wire/proto"
 )
 
 // A log hears of this many different waits at most, and no more often than this.
 const mostWaitNotices, waitNoticeInterval = 100, 20 * time.Second
-
-func (a *Agent) hasDriver() bool {
-	return slices.ContainsFunc(a.Spec.Roles, func(r job.Role) bool { return r.Kind == job.Driver }) && a.Node == 0
-}
 
 // say queues output of muster's own, and drops it if nobody is reading stderr.
 func (a *Agent) say(print func()) {
@@ -31,7 +26,7 @@ func (a *Agent) showProgress(m proto.Progress) {
 		line = "waiting: " + m.What
 	}
 	switch {
-	case a.Console.Err.Terminal() && !a.hasDriver():
+	case a.Console.Err.Terminal() && (a.Node != 0 || !a.Spec.HasDriver()):
 		if line != "" {
 			line += " (" + m.For.String() + ")"
 		}

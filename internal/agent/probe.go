@@ -46,7 +46,7 @@ type subject struct {
 func (a *Agent) probe(call uint64, m proto.Probe) {
 	a.proxy.Flush()
 	answer, g := proto.Probed{Suspended: a.suspended || a.Console.Busy()}, a.gang()
-	if g == nil {
+	if g == nil || m.Depth == proto.Leader { // which only wants what the proxy has held back
 		a.Leader.Send(wire.Frame{Message: answer, Call: call})
 		return
 	}

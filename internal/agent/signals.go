@@ -41,7 +41,7 @@ func (a *Agent) signalled(s job.Signalled) {
 		fallthrough
 	default:
 		// A Ctrl-C that was the driver's does not make this one the second.
-		s.Again, a.toldToEnd = s.Again && a.toldToEnd, true
+		s.Again, a.gotEndSignal = s.Again && a.gotEndSignal, true
 		if s.Again {
 			a.hurry()
 		}

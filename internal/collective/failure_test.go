@@ -306,7 +306,8 @@ func TestWhatARankSentBeforeLeavingArrives(t *testing.T) {
 				return err
 			}
 			err := g.Broadcast(w.ctx, data, reduce.Uint8, 0)
-			if <-left; rank == 3 {
+			<-left
+			if rank == 3 {
 				clear(data[:10])
 				err = errors.Join(err, g.Recv(w.ctx, data[:10], reduce.Uint8, 0, 7))
 			}

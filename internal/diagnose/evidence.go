@@ -31,7 +31,7 @@ type suspicion int
 const (
 	proven    suspicion = iota // failed for a reason of its own; or left while it was needed
 	lingered                   // raised an error of its own, and was stopped before it got to exit
-	leftEarly                  // exited with 0 before the others lost touch with a peer, or gave up on one
+	leftEarly                  // exited with 0 before the others lost touch with a peer
 	waiter                     // gave up waiting for a peer, which is then the suspect
 	victim                     // only reports a lost peer
 	innocent
@@ -111,7 +111,7 @@ func (r *record) failedByItself() bool { return r.Failed() && !r.Stopped && !r.L
 
 // precedes reports whether r's trouble may have caused the other's.
 func (r *record) precedes(other *record) bool {
-	if other.words != lastwords.Own { // which had a cause, so a close order of reading counts for nothing
+	if other.words != lastwords.Own { // something came before that, so r gets the benefit of the doubt
 		return r.onset.Before(other.onset.Add(readingLag))
 	}
 	return r.onset.Before(other.onset)
@@ -131,7 +131,7 @@ func (e *Evidence) suspect(r *record) suspicion {
 		return proven
 	case r.Stopped && r.Raised && r.words == lastwords.Own && e.firstFailure != nil && r.precedes(e.firstFailure):
 		return lingered
-	case !r.Stopped && r.Rank != job.Nobody && e.firstFailure != nil:
+	case !r.Stopped && r.Rank != job.Nobody && e.firstFailure != nil && e.firstFailure.words != lastwords.Waiter:
 		return leftEarly
 	}
 	return innocent

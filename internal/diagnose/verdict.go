@@ -71,6 +71,9 @@ func (e *Evidence) victims(except job.RankSet) []string {
 func (e *Evidence) waitersVerdict(first *record) job.Verdict {
 	waiters := e.ranksWhere(func(r *record) bool { return r != nil && r.words == lastwords.Waiter })
 	suspects := e.ranksWhere(func(r *record) bool { return r == nil || r.words == lastwords.Own })
+	if running := e.ranksWhere(func(r *record) bool { return r == nil || r.words == lastwords.Own && r.Stopped }); len(running) > 0 {
+		suspects = running // those that have finished may never have been needed
+	}
 	if named := job.RankSet(lastwords.Awaited(first.Tail)); named != nil {
 		suspects = e.ranksWhere(func(r *record) bool { return r != nil && r.words != lastwords.Waiter && slices.Contains(named, r.Rank) })
 	}

@@ -1,5 +1,5 @@
 // Package framework knows what each framework expects of its launcher: the variables of a rank, the services on
-// the leader's host, and any helper process. The rest of muster calls the hooks in this file, and names no framework.
+// the leader's host, and any helper process. The rest of muster reaches them through hooks, and names no framework.
 //
 // To add one, write a file that fills in a framework, and list that in all.
 package framework

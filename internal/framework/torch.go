@@ -141,7 +141,7 @@ func (r Rank) errorFile() string {
 
 // recordedError returns the traceback that torch's @record wrote for this rank, and when it did.
 func (r Rank) recordedError() (traceback string, at time.Time) {
-	f, err := os.OpenFile(r.errorFile(), os.O_RDONLY|syscall.O_NONBLOCK, 0) // a named pipe would hold up the agent
+	f, err := os.OpenFile(r.errorFile(), os.O_RDONLY|syscall.O_NONBLOCK, 0) // it may be a named pipe
 	if err != nil {
 		return "", at
 	}

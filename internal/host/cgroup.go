@@ -26,7 +26,8 @@ func withinQuota(fsys fs.FS, cpus int) int {
 		var quotaText, periodText string
 		if v2 {
 			quotaText, periodText, _ = strings.Cut(read(fsys, dir+"/cpu.max"), " ")
-		} else if quotaText = read(fsys, dir+"/cpu.cfs_quota_us"); quotaText != "-1" {
+		} else if v1 := read(fsys, dir+"/cpu.cfs_quota_us"); v1 != "-1" {
+			quotaText = v1
 			periodText = read(fsys, dir+"/cpu.cfs_period_us")
 		}
 		quota, _ := strconv.Atoi(quotaText)

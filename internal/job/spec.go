@@ -113,6 +113,9 @@ func (s Spec) Role(name string) *Role {
 	return nil
 }
 
+// HasDriver reports whether the job ends with a driver.
+func (s Spec) HasDriver() bool { return s.Role(DriverName) != nil }
+
 // Command is what the user asked to run: the driver's, or else the ranks'.
 func (s Spec) Command() []string {
 	if driver := s.Role(DriverName); driver != nil {

@@ -114,13 +114,15 @@ func (l *launcher) run(ctx context.Context) (v job.Verdict, err error) {
 		}
 	}
 
-	ctx, joined := l.untilTold(ctx)
+	ctx, stopWatching := l.cancelOnEnd(ctx)
 	m, err := l.meet(ctx)
 	defer m.close()
-	if told := joined(); err != nil {
-		return v, cmp.Or(told, err)
-	} else if told != nil { // too late to leave quietly, so the whole job ends in the same way
-		end := failure(told)
+	interrupted := stopWatching()
+	if err != nil {
+		return v, cmp.Or(interrupted, err)
+	}
+	if interrupted != nil { // too late to leave quietly, so the whole job ends in the same way
+		end := failure(interrupted)
 		m.link.Send(wire.Frame{Message: job.Failed{ExitCode: end.ExitCode, Reason: end.Reason, Message: end.Lines[0]}})
 	}
 
@@ -198,9 +200,9 @@ func failure(err error) job.Verdict {
 	return job.Failure(job.ExitInternal, err)
 }
 
-// untilTold returns a context that a signal or an order to end the job cancels, until stop is called. stop returns
+// cancelOnEnd returns a context that a signal or an order to end the job cancels, until stop is called. stop returns
 // the verdict of that.
-func (l *launcher) untilTold(ctx context.Context) (_ context.Context, stop func() error) {
+func (l *launcher) cancelOnEnd(ctx context.Context) (_ context.Context, stop func() error) {
 	ctx, cancel := context.WithCancel(ctx)
 	result := make(chan error, 1)
 	go func() {

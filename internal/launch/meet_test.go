@@ -28,7 +28,8 @@ func TestNoNoticeOfTheWaitFollowsItsVerdict(t *testing.T) {
 			l.place.node.Index, l.place.meeting = 1, absentLeader{}
 			_, err := l.meet(t.Context())
 			l.console.Say(err.Error())
-			if synctest.Wait(); !strings.HasSuffix(printed.String(), err.Error()+"\n") {
+			synctest.Wait()
+			if !strings.HasSuffix(printed.String(), err.Error()+"\n") {
 				t.Fatal(printed.String())
 			}
 		})

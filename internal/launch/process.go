@@ -26,15 +26,20 @@ func Main(spec job.Spec, secret []byte) int {
 	return Run(context.Background(), Standalone(spec, secret)).ExitCode
 }
 
-// Announce prints a verdict, and writes it where --report says.
+// Announce prints a verdict, and writes it where --report says. Neither waits for the other, as either may block.
 func Announce(spec job.Spec, id string, v job.Verdict, console *output.Console) {
-	if spec.Report != "" {
-		if err := os.WriteFile(spec.Report, v.Report(id), 0o666); err != nil {
-			console.Say(fmt.Sprintf("cannot write the report: %v", err))
+	written := make(chan error, 1)
+	go func() {
+		defer close(written)
+		if spec.Report != "" {
+			written <- os.WriteFile(spec.Report, v.Report(id), 0o666)
 		}
-	}
+	}()
 	if v.ExitCode != 0 {
 		console.Say(v.Lines...)
+	}
+	if err := <-written; err != nil {
+		console.Say(fmt.Sprintf("cannot write the report: %v", err))
 	}
 }
 

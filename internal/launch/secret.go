@@ -38,7 +38,8 @@ func ReadSecret(path string) ([]byte, error) {
 
 // secretIn drops the white space that files and Kubernetes Secrets tend to end with.
 func secretIn(text []byte) []byte {
-	if text = bytes.TrimSpace(text); len(text) == 0 {
+	text = bytes.TrimSpace(text)
+	if len(text) == 0 {
 		return nil
 	}
 	return text

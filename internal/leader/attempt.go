@@ -48,7 +48,7 @@ func newAttempt(t *timeline) *attempt {
 
 func (a *attempt) close() {
 	a.services.Close()
-	clear(a.watchers) // who would take late news for the next attempt's
+	clear(a.watchers) // or they would take its last departures for the next attempt's
 }
 
 // frameworkWaits lists the requests that wait in a framework's store.

@@ -10,6 +10,9 @@ import (
 	"github.com/muster/muster/internal/wire/proto"
 )
 
+// flushTimeout is well within the time for which a client waits for the answer to its Cancel.
+const flushTimeout = 500 * time.Millisecond
+
 // barrier holds the ranks that have arrived. One that arrives again, from another thread, is early for the next.
 type barrier map[int][]*wait
 
@@ -34,7 +37,7 @@ func (l *Leader) arrive(c *client, call uint64, name proto.Space, since time.Tim
 		return *task.BarrierError
 	}
 	b, w := s.barrier, c.await(call, since)
-	w.task = task.Number
+	w.inBarrier, w.task = true, task.Number
 	w.ended = func() {
 		b.remove(w)
 		a.timeline.waitedInStore(w, name, "a barrier")
@@ -54,6 +57,25 @@ func (l *Leader) arrive(c *client, call uint64, name proto.Space, since time.Tim
 		}
 	}
 	return nil
+}
+
+// cancelArrival answers with the ranks that are missing. Agents may be holding arrivals back, so they are asked first,
+// once for all the cancellations that come meanwhile.
+func (l *Leader) cancelArrival(w *wait) {
+	l.cancelled = append(l.cancelled, w)
+	if len(l.cancelled) > 1 {
+		return
+	}
+	l.probe(proto.Probe{Depth: proto.Leader}, l.plan.Shares, flushTimeout, func(map[*conn]proto.Probed) {
+		reasons := make([]proto.Error, len(l.cancelled)) // all first, or each would count those before it as missing
+		for i, w := range l.cancelled {
+			reasons[i] = w.withdraw()
+		}
+		for i, w := range l.cancelled {
+			w.answer(reasons[i], nil)
+		}
+		l.cancelled = nil
+	})
 }
 
 func (b barrier) remove(w *wait) {

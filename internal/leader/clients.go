@@ -123,7 +123,7 @@ func (l *Leader) greet(c *client, call uint64) {
 	}
 }
 
-// tellVerdict does that, once there is one, for a client that has no agent to do it.
+// tellVerdict sends the verdict, if there is one yet, to a client that has no agent to do so.
 func (l *Leader) tellVerdict(c *client) {
 	if l.verdict != nil && c.conn.isUser() {
 		c.reply(0, proto.Ended(*l.verdict))
@@ -155,7 +155,9 @@ func (l *Leader) detach(c *client) {
 func (l *Leader) serve(c *client, f wire.Frame, since time.Time) error {
 	a := l.attempt
 	if _, cancels := f.Message.(proto.Cancel); cancels {
-		if w := c.waits[f.Call]; w != nil {
+		if w := c.waits[f.Call]; w != nil && w.inBarrier {
+			l.cancelArrival(w)
+		} else if w != nil {
 			w.answer(w.withdraw(), nil)
 		} else if l.pool != nil {
 			l.stepPool(pool.Request{From: c.id, Call: f.Call, Message: f.Message})
@@ -190,7 +192,7 @@ func (l *Leader) serve(c *client, f wire.Frame, since time.Time) error {
 		c.reply(f.Call, peers)
 	case proto.Waiting:
 		a.noteCollective(c, m)
-		l.abortVainWait(c)
+		l.abortOrphanedWait(c)
 	case proto.Heartbeat:
 		a.watchdog.heartbeats, a.watchdog.moved = true, true
 	case proto.Advanced:

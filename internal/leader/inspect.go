@@ -62,21 +62,29 @@ func (s snapshot) public() status.Status {
 // inspect looks at the job, and calls then when the agents have answered or have had their time. With only, it asks
 // that agent alone.
 func (l *Leader) inspect(depth proto.Depth, only *conn, then func(snapshot)) {
-	p := &probe{answers: map[*conn]proto.Probed{}}
 	if depth == proto.Leader || l.attempt.began.IsZero() {
-		then(l.snapshot(p.answers, nil))
+		then(l.snapshot(nil, nil))
 		return
 	}
 	shares := slices.DeleteFunc(slices.Clone(l.plan.Shares), func(share job.Share) bool {
 		return only != nil && l.agents[share.Node.Index] != only
 	})
-	l.probes.last++
-	id, message := l.probes.last, proto.Probe{Depth: depth}
+	message, timeout := proto.Probe{Depth: depth}, probeTimeout
 	if store := l.attempt.services.Store; store != nil && store.Requests() == 0 {
 		message.Library = store.Library
 	} else if len(l.attempt.frameworkWaits()) > 0 {
 		message.Port = store.Port
 	}
+	if depth == proto.Stacks {
+		timeout = stacksTimeout
+	}
+	l.probe(message, shares, timeout, func(answers map[*conn]proto.Probed) { then(l.snapshot(answers, shares)) })
+}
+
+// probe asks the agents of some shares, and passes on the answers that come in time.
+func (l *Leader) probe(message proto.Probe, shares []job.Share, timeout time.Duration, then func(map[*conn]proto.Probed)) {
+	l.probes.last++
+	id, p := l.probes.last, &probe{answers: map[*conn]proto.Probed{}}
 	for _, share := range shares {
 		if agent := l.agents[share.Node.Index]; agent != nil {
 			p.awaited++
@@ -86,15 +94,11 @@ func (l *Leader) inspect(depth proto.Depth, only *conn, then func(snapshot)) {
 	p.done = func() {
 		if l.probes.open[id] != nil {
 			delete(l.probes.open, id)
-			then(l.snapshot(p.answers, shares))
+			then(p.answers)
 		}
 	}
 	l.probes.open[id] = p
-	if depth == proto.Stacks {
-		l.loop.After(stacksTimeout, p.done)
-	} else {
-		l.loop.After(probeTimeout, p.done)
-	}
+	l.loop.After(timeout, p.done)
 }
 
 func (l *Leader) snapshot(answers map[*conn]proto.Probed, shares []job.Share) snapshot {

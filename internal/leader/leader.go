@@ -41,7 +41,7 @@ type Leader struct {
 	started time.Time
 
 	lifecycle *lifecycle.Machine
-	pool      *pool.Machine // nil unless the gang is one
+	pool      *pool.Machine // nil unless the gang is a pool
 	events    []job.Event   // for the lifecycle; the first is being handled
 	alarm     *time.Timer
 	deadline  time.Time
@@ -50,6 +50,7 @@ type Leader struct {
 	acking     []*conn       // that have acknowledgements to be sent
 	clients    map[pool.Client]*client
 	lastClient pool.Client
+	cancelled  []*wait // in barriers, and not yet answered
 	unplaced   []*wait // the Hellos of ranks that came before the first view
 
 	plan       job.Plan // its Size is 0 until all have joined

@@ -173,7 +173,8 @@ func FuzzPeers(f *testing.F) {
 			onlyClients := true
 			for ; len(script) >= 4; script = script[4:] {
 				who, what, n, call := int(script[0]%(leave+1)), int(script[1]), int(int8(script[2])), uint64(script[3])
-				switch onlyClients = onlyClients && (who < agents || who == pause); {
+				onlyClients = onlyClients && (who < agents || who == pause)
+				switch {
 				case who < agents:
 					all := requests(n)
 					s.ask(uint32(who+1), call, all[what%len(all)])

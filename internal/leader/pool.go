@@ -57,7 +57,7 @@ func (l *Leader) stepPool(event any) {
 			l.timeline.finished(a)
 			l.attempt.watchdog.moved = true
 			for c := range l.attempt.collectives {
-				l.abortVainWait(c)
+				l.abortOrphanedWait(c)
 			}
 		case pool.Tell:
 			events = append(events, a.Event)
@@ -95,8 +95,8 @@ func (l *Leader) taskOf(rank int) pool.Task {
 	return l.pool.TaskOf(rank)
 }
 
-// abortVainWait ends a client's wait in a collective for a rank that is not in its task.
-func (l *Leader) abortVainWait(c *client) {
+// abortOrphanedWait ends a client's wait in a collective for a rank that is not in its task.
+func (l *Leader) abortOrphanedWait(c *client) {
 	if l.pool == nil {
 		return
 	}
@@ -104,7 +104,7 @@ func (l *Leader) abortVainWait(c *client) {
 		_, opened := l.attempt.spaces[proto.LinksSpace].Get(proto.OpenedKey(rank))
 		return opened
 	}
-	if over, found := l.pool.WaitsInVain(c.Rank, l.attempt.collectives[c].Ranks, linked); found {
+	if over, found := l.pool.AbsentPeer(c.Rank, l.attempt.collectives[c].Ranks, linked); found {
 		c.reply(0, over)
 	}
 }

@@ -16,7 +16,7 @@ const (
 	checkInterval = time.Second
 	// longWait is how long a wait lasts before the user is told what it is for.
 	longWait = 5 * time.Second
-	// mostNotices of its own does the monitor give.
+	// mostNotices bounds those that sayOnce gives.
 	mostNotices = 100
 )
 
@@ -26,7 +26,7 @@ type stallMonitor struct {
 	said      map[string]bool
 	starting  time.Time // since when the job has been waiting for agents or workers
 	showing   bool
-	lingering map[job.Process]bool // that may be, or were found to be
+	lingering map[job.Process]bool // ranks that have raised, and are being watched or have been reported
 }
 
 func (m *stallMonitor) sayOnce(line string) {

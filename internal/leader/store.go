@@ -38,10 +38,11 @@ func (a *attempt) space(name proto.Space) (*space, error) {
 
 // wait is a request that could not be answered at once.
 type wait struct {
-	client *client
-	call   uint64
-	since  time.Time
-	task   uint64 // in which it was made, if any
+	client    *client
+	call      uint64
+	since     time.Time
+	inBarrier bool
+	task      uint64 // in which it was made, if any
 	// withdraw undoes the request, and says what it was still waiting for.
 	withdraw func() proto.Error
 	ended    func() // may be nil
@@ -156,7 +157,7 @@ func (a *attempt) awaitKeys(c *client, call uint64, name proto.Space, keys []str
 	return nil
 }
 
-// countKeyWaits takes in those in a framework's store.
+// countKeyWaits counts the waits in a framework's store too.
 func (a *attempt) countKeyWaits() int {
 	count := len(a.frameworkWaits())
 	for _, s := range a.spaces {

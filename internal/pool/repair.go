@@ -28,7 +28,7 @@ func (m *Machine) died(cause job.Verdict) {
 	w := &m.workers[rank]
 	tasks := slices.Concat(w.assigned, w.queued)
 	w.assigned, w.evicted, w.death = nil, false, new(why)
-	w.death.Message = fmt.Sprintf("the pool is broken until it is restarted or repaired: %s", why.Message)
+	w.death.Message = fmt.Sprintf("the pool is broken until it is repaired, or until it is restarted: %s", why.Message)
 	for _, t := range tasks {
 		if !t.answered {
 			t.driver.attempt = noAttempt

@@ -30,9 +30,9 @@ func (m *Machine) failBarrier(t *task, rank int, why string) {
 	m.do(FailBarrier{t.number, *t.barrierError})
 }
 
-// WaitsInVain looks, among the ranks that a collective of this rank awaits, for one that is not in its task. One that
+// AbsentPeer looks, among the ranks that a collective of this rank awaits, for one that is not in its task. One that
 // is linked says so itself when it leaves, after what it has sent; our word could overtake that.
-func (m *Machine) WaitsInVain(rank int, awaited job.RankSet, linked func(rank int) bool) (over proto.TaskOver, found bool) {
+func (m *Machine) AbsentPeer(rank int, awaited job.RankSet, linked func(rank int) bool) (over proto.TaskOver, found bool) {
 	t := m.current(rank)
 	if t == nil {
 		return over, false

@@ -26,7 +26,7 @@ type batch struct {
 	clients  map[uint32]bool // that have a request in held
 
 	writes   map[proto.Call]bool // unanswered; true once sent
-	sent     int                 // how many of them are
+	sent     int                 // how many of those have been sent
 	arrivals map[proto.Call]arrival
 	arrived  map[proto.Space]map[int]int // unanswered arrivals, by rank
 }

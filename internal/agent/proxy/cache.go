@@ -22,7 +22,7 @@ var peersKey = cacheKey{space: "peers"}
 type entry struct {
 	key     cacheKey
 	reply   *wire.Frame  // nil until the leader has answered
-	first   wire.Frame   // the request that it has
+	first   wire.Frame   // the request that was sent to the leader
 	sharing []wire.Frame // those that wait for its reply
 }
 

@@ -32,7 +32,7 @@ type Proxy struct {
 	watchers []uint32
 	watching bool          // the leader knows that there are some
 	left     []proto.Error // all that it has told them
-	advanced time.Time     // when the leader last heard that
+	advanced time.Time     // when an Advanced was last passed on
 	batch    batch
 	cache    map[cacheKey]*entry
 	fetches  map[proto.Call]*entry // by the request that is with the leader

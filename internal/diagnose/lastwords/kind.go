@@ -110,10 +110,10 @@ const (
 )
 
 var awaitedRanks = regexp.MustCompile(`timed out waiting for ranks? ` + rankList + `|[Rr]anks? ` + rankList +
-	`(?: and \d+ more)? (?:ha(?:s|ve) not reached the barrier|of \d+ ha(?:s|ve) not joined|failed to pass monitoredBarrier)`)
+	`(?: and \d+ more)? (?:ha(?:s|ve) not reached the barrier|of \d+ ha(?:s|ve) not joined)`)
 
-// Awaited returns the ranks that a Waiter's last words name as missing, in order, or nil. muster's own messages number
-// them in the job, and gloo's in their process group.
+// Awaited returns the ranks that a Waiter's last words name as missing, in order, or nil. Only muster's own messages count:
+// gloo's number the ranks within a process group, and do not say which.
 func Awaited(tail string) []int {
 	words := summarize(tail)
 	match := awaitedRanks.FindStringSubmatch(strings.Join(words.lines, "\n"))

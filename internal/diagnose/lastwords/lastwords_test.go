@@ -62,7 +62,8 @@ func relay(t testing.TB, stderr string, seed uint64) (tail string, crashed bool)
 	for largest := 1 << (seed % 18); stderr != ""; {
 		size := min(len(stderr), 1+random.IntN(largest))
 		tap.Write([]byte(stderr[:size]))
-		if stderr = stderr[size:]; random.IntN(len(stderr)+1) < 4 {
+		stderr = stderr[size:]
+		if random.IntN(len(stderr)+1) < 4 {
 			tap.Read()
 		}
 	}

@@ -40,13 +40,9 @@ func (m *Machine) record(r *role, v job.Verdict) {
 
 // revokeSuccess takes back a driver's success if tasks that it left behind are lost, since it is not there to be told.
 func (m *Machine) revokeSuccess(cause job.Verdict) {
-	if m.gang.draining && m.outcome.ExitCode == 0 && m.hasDriver() {
+	if m.gang.draining && m.outcome.ExitCode == 0 && m.spec.HasDriver() {
 		m.outcome = &cause
 	}
-}
-
-func (m *Machine) hasDriver() bool {
-	return slices.ContainsFunc(m.roles, func(r *role) bool { return r.Kind == job.Driver })
 }
 
 func (m *Machine) driverEnded(r *role) {

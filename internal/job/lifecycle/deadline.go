@@ -10,7 +10,7 @@ import (
 
 // Deadline says when the machine wants a Tick; the zero time means never.
 func (m *Machine) Deadline() time.Time {
-	all := []time.Time{m.lastCall, m.joinBy, m.shutdownBy, m.graceEnds}
+	all := []time.Time{m.lastCall, m.joinBy, m.shutdownBy, m.graceEnds, m.hurryAt}
 	for _, r := range m.roles {
 		all = append(all, r.readyBy, r.settleBy, r.explainBy, r.backBy, r.drainBy, r.killAt, r.giveUpAt)
 	}
@@ -45,6 +45,9 @@ func (m *Machine) tick() {
 	}
 	if m.expire(&m.graceEnds) {
 		m.endGrace()
+	}
+	if m.expire(&m.hurryAt) {
+		m.do(job.Hurry{})
 	}
 	for _, r := range m.roles {
 		m.expire(&r.settleBy)

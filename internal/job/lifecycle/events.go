@@ -164,8 +164,8 @@ func (m *Machine) lost(e job.Lost) {
 	}
 	r.obstacle = "a node is lost"
 	v := diagnose.NodeLost(r.view, share, e.Why)
-	switch spared := m.spec.MinNodes > 0 && len(m.nodes) >= m.spec.MinNodes && r.view.Attempt < r.MaxRestarts; {
-	case !spared:
+	switch elastic := m.spec.MinNodes > 0 && len(m.nodes) >= m.spec.MinNodes && r.view.Attempt < r.MaxRestarts; {
+	case !elastic:
 		m.fail(v)
 	case r.failed() || m.ending():
 		m.do(job.Notice{Lines: v.Lines})

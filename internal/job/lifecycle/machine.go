@@ -48,6 +48,7 @@ type Machine struct {
 	lastCall, joinBy time.Time
 	shutdownBy       time.Time // see job.Role.ShutdownTimeout
 	graceEnds        time.Time // after a signal to muster
+	hurryAt          time.Time // after a served pool was asked to stop
 }
 
 // New returns a machine that waits for spec.Nodes agents.
@@ -204,7 +205,7 @@ func (m *Machine) Awaited() string {
 	case m.gang.phase == recovering && m.gang.Kind == job.Program:
 		late := m.gang.at(outside, inside, raising, starting, doomed)
 		return fmt.Sprintf("%s %s not come to the recoverable function", late.Named(), late.Agree("has", "have"))
-	case m.gang.untold() && m.gang.phase != settling && len(m.gang.unready) > 0:
+	case m.gang.stoppable() && m.gang.phase != settling && len(m.gang.unready) > 0:
 		unready := m.gang.unreadyRanks()
 		return fmt.Sprintf("%s %s still starting", unready.Named(), unready.Agree("is", "are"))
 	}

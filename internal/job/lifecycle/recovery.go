@@ -80,7 +80,7 @@ func (m *Machine) entering(p job.Process) {
 	r := m.member(p)
 	switch {
 	case r == nil || r.calls.positions[p.Rank] == doomed:
-	case r.Kind != job.Program || !r.untold():
+	case r.Kind != job.Program || !r.stoppable():
 		m.do(job.Admit{Ranks: job.RankSet{p.Rank}, Plain: true})
 	case r.phase == recovering:
 		r.calls.move(p.Rank, entering)
@@ -97,7 +97,7 @@ func (m *Machine) leaving(e job.Leaving) {
 	}
 	rank := job.RankSet{e.Process.Rank}
 	switch {
-	case r.Kind != job.Program || !r.untold():
+	case r.Kind != job.Program || !r.stoppable():
 		m.release(r, rank, false)
 	case e.Restart:
 		r.calls.moveAll(rank, failed)

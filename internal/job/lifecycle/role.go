@@ -58,15 +58,15 @@ func newRole(spec job.Role) *role {
 	return &role{Role: spec, phase: idle, view: view, evidence: diagnose.NewEvidence(view), wanted: !startsLater}
 }
 
-// untold reports whether the role's processes have yet to be told to end.
-func (r *role) untold() bool {
+// stoppable reports whether the role has processes that have not been told to end.
+func (r *role) stoppable() bool {
 	return r.phase == running || r.phase == settling || r.phase == recovering
 }
 
 // failed reports whether the attempt is ending for a cause of its own, which what befalls it later must not hide. A
-// pool's failure is its clients' business, and not the job's.
+// pool's failure is its clients' business, and a sidecar's is its gang's.
 func (r *role) failed() bool {
-	return r.phase != idle && r.Kind != job.Workers && (r.evidence.Proven() || r.cause != nil)
+	return r.phase != idle && r.Kind != job.Workers && r.Kind != job.Sidecar && (r.evidence.Proven() || r.cause != nil)
 }
 
 func (r *role) unreadyRanks() job.RankSet { return slices.Sorted(maps.Keys(r.unready)) }
@@ -168,7 +168,7 @@ func (m *Machine) settled(r *role) {
 // becomeStopping returns the grace that the role's processes have, and whether any is there to be told. After a signal
 // to muster they have what is left of that grace, however else they come to be stopped.
 func (m *Machine) becomeStopping(r *role) (grace time.Duration, tell bool) {
-	if !r.untold() {
+	if !r.stoppable() {
 		return 0, false
 	}
 	m.become(r, stopping)

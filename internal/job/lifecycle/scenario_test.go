@@ -165,7 +165,8 @@ func (s *scenario) step(event job.Event) {
 		case job.Broken:
 			lines = a.Cause.Lines
 		case job.Notice:
-			if lines = a.Lines; lines == nil {
+			lines = a.Lines
+			if lines == nil {
 				continue
 			}
 		case job.End:

@@ -44,8 +44,8 @@ func (m *Machine) recipients() []*role {
 
 // beginGrace ends the job on a signal, which is the verdict unless a failure came first.
 func (m *Machine) beginGrace(signal syscall.Signal) {
-	failedBefore := m.final || slices.ContainsFunc(m.roles, func(r *role) bool {
-		counts := r.Kind != job.Workers && (r.phase != idle || r.Kind == job.Driver)
+	failedBefore := slices.ContainsFunc(m.roles, func(r *role) bool {
+		counts := r.Kind != job.Workers && r.Kind != job.Sidecar && (r.phase != idle || r.Kind == job.Driver)
 		return counts && (r.cause != nil || r.evidence.FailedBefore(signal, m.now))
 	})
 	if !failedBefore {
@@ -86,11 +86,12 @@ func (m *Machine) killAll() {
 }
 
 func (m *Machine) stopAsked(now bool) {
-	if m.gang.Kind != job.Workers || m.hasDriver() {
+	if m.gang.Kind != job.Workers || m.spec.HasDriver() {
 		m.gotSignal(job.Signalled{Signal: syscall.SIGTERM})
 	} else if m.outcome == nil { // this is how a served pool is meant to end
 		m.decide(job.Verdict{Reason: job.ReasonOK})
 		m.drain(m.gang, m.now.Add(m.spec.Grace))
+		m.hurryAt = m.now.Add(m.spec.Grace + m.spec.FailGrace)
 	}
 	if now {
 		m.killAll()

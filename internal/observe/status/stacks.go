@@ -65,7 +65,8 @@ func format(threads []thread, ours func(frame) bool) string {
 			fmt.Fprintf(table, "  %.200s\t%.300s\n", printable.Line(f.function), printable.Line(f.place))
 		}
 		table.Flush()
-		if counts[text.String()]++; counts[text.String()] == 1 {
+		counts[text.String()]++
+		if counts[text.String()] == 1 {
 			texts = append(texts, text.String())
 		}
 	}
@@ -123,7 +124,8 @@ func FromPySpy(dump []byte) (string, error) {
 		for _, f := range s.Frames {
 			t = append(t, frame{f.Name, fmt.Sprintf("%s:%d", f.Filename, f.Line)})
 		}
-		if threads = append(threads, t); s.Name == "MainThread" || len(t) > 0 && t[len(t)-1].function == "<module>" {
+		threads = append(threads, t)
+		if s.Name == "MainThread" || len(t) > 0 && t[len(t)-1].function == "<module>" {
 			threads[0], threads[len(threads)-1] = t, threads[0]
 		}
 	}
@@ -142,7 +144,8 @@ func FromGo(dump string) string {
 				t = append(t, frame{lines[i][:call], place})
 			}
 		}
-		if threads = append(threads, t); strings.HasPrefix(block, "goroutine 1 ") {
+		threads = append(threads, t)
+		if strings.HasPrefix(block, "goroutine 1 ") {
 			threads[0], threads[len(threads)-1] = t, threads[0]
 		}
 	}

@@ -154,7 +154,8 @@ func TestOtherHostsNeedToBeAllowed(t *testing.T) {
 	}
 	var unshared error
 	onOwnThread(func() {
-		if unshared = unix.Unshare(unix.CLONE_NEWNET); unshared != nil {
+		unshared = unix.Unshare(unix.CLONE_NEWNET)
+		if unshared != nil {
 			return
 		}
 		ip("link set lo up", "link add near type veth peer name far", "link set near up",

@@ -181,7 +181,8 @@ func (d *decoder) field(n int) []byte {
 	for len(data) < n && d.err == nil {
 		have := len(data)
 		more := min(n-have, max(3*have, 4*bufferSize))
-		if d.err = d.held.grow(more); d.err == nil {
+		d.err = d.held.grow(more)
+		if d.err == nil {
 			data = slices.Grow(data, more)[:have+more]
 			_, d.err = io.ReadFull(d.in, data[have:])
 		}

@@ -58,7 +58,8 @@ func (r *round) add(key string, delta int64) (int64, error) {
 	var notNumber error
 	err := r.Update(key, func(old []byte, present bool) ([]byte, bool) {
 		if present {
-			if n, notNumber = leadingInteger(old); notNumber != nil {
+			n, notNumber = leadingInteger(old)
+			if notNumber != nil {
 				return nil, false
 			}
 		}

@@ -176,7 +176,6 @@ const (
 	KindRankDied Kind = "rank_died" // Rank has died or left, with ExitCode
 	KindTimeout  Kind = "timeout"   // Ranks are still busy, or missing
 	KindAborted  Kind = "aborted"   // the task has failed on, or was left by, Rank
-	KindTask     Kind = "task"      // the task raised on Rank
 )
 
 // Error is the reply to a request that failed.

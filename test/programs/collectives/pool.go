@@ -48,11 +48,13 @@ func drive(ctx context.Context, kind string) error {
 	for range 3 {
 		task, cancel := context.WithCancel(ctx)
 		for _, err := range mishap.Stream(task, pool, kind) {
-			if cancel(); err != nil {
+			cancel()
+			if err != nil {
 				fmt.Printf("%T %.200q\n", err, err)
 			}
 		}
-		if cancel(); kind == "dies" {
+		cancel()
+		if kind == "dies" {
 			if err := pool.Restart(ctx); err != nil {
 				return err
 			}

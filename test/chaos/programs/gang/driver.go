@@ -31,7 +31,8 @@ var work = muster.Register("work", func(ctx context.Context, g *muster.Group, o 
 	step := steps
 	steps++
 	note("task", rank, attempt, o.Task)
-	if takeStep(step); o.Meet {
+	takeStep(step)
+	if o.Meet {
 		_, err = sum(ctx, g, step, false)
 	}
 	return result{attempt, step}, err

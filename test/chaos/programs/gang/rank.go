@@ -18,13 +18,15 @@ func runRank() {
 	signal.Notify(terms, syscall.SIGTERM)
 	go func() {
 		<-terms
-		if note("term", rank, attempt, ""); !stubborn {
+		note("term", rank, attempt, "")
+		if !stubborn {
 			os.Exit(143)
 		}
 	}()
 	if err := reduceUntilFinished(context.Background()); err != nil {
 		note("error", rank, attempt, err)
-		if fmt.Fprintln(os.Stderr, err); stubborn {
+		fmt.Fprintln(os.Stderr, err)
+		if stubborn {
 			time.Sleep(5 * time.Second)
 		}
 		os.Exit(1)
@@ -53,7 +55,8 @@ func reduceUntilFinished(ctx context.Context) error {
 // sum checks an AllReduce, which is large at every other step, and reports whether any rank has voted.
 func sum(ctx context.Context, g *muster.Group, step int, vote bool) (bool, error) {
 	data := slices.Repeat([]int32{int32(g.Rank() + step)}, 2+step%2*40_000)
-	if data[0] = 0; vote {
+	data[0] = 0
+	if vote {
 		data[0] = 1
 	}
 	if err := muster.AllReduce(ctx, g, data, muster.Sum); err != nil {
