@@ -132,6 +132,7 @@ func (f *jobFlags) rankFlags(command *cobra.Command) {
 	flags.Var(text(&f.LogDir, "DIR"), "log-dir", "keep all output in DIR/JOB/attempt-N/rank-R.log")
 	flags.Var(&value{kind: "RANK|none", parse: f.parseStdin}, "stdin", "who reads stdin (default the driver, else rank 0)")
 	flags.Var(oneOf(&f.Bind, "none", "cores", "numa"), "bind", "pin each rank to its share of the CPUs")
+	flags.BoolVar(&f.Warm, "warm", false, "fork Python ranks from a parent that has done their imports (or $"+proto.EnvWarm+"=1)")
 	flags.Var(text(&f.Report, "FILE"), "report", "write the verdict as JSON")
 	flags.Var(text(&f.Trace, "FILE"), "trace", "write a timeline that Perfetto opens")
 	flags.Var(&value{kind: "[HOST]:PORT", parse: f.parseHTTP}, "http", "serve /healthz, /readyz and /metrics")

@@ -72,6 +72,7 @@ type Agent struct {
 	notices  chan func()
 	consoles uint64 // made for drivers so far
 
+	warmNotes  []string
 	waitsTold  []string
 	waitToldAt time.Time
 

@@ -11,6 +11,7 @@ import (
 
 	"github.com/muster/muster/internal/framework"
 	"github.com/muster/muster/internal/framework/hook"
+	"github.com/muster/muster/internal/framework/warm"
 	"github.com/muster/muster/internal/host"
 	"github.com/muster/muster/internal/host/environ"
 	"github.com/muster/muster/internal/host/proc"
@@ -26,7 +27,8 @@ type group struct {
 	view         job.LocalView
 	firstAttempt int // with a recovery or a repair, a group lasts for several
 	members      []*member
-	program      job.Command // with the variables that all ranks share
+	program      job.Command  // with the variables that all ranks share
+	parent       *warm.Parent // nil if the ranks start cold
 	meter        meter
 	oomKills     int            // the cgroup's count before any of them was blamed
 	driver       *driverConsole // of the latest task
@@ -61,7 +63,7 @@ func (a *Agent) apply(view job.LocalView) {
 		return
 	}
 	g := &group{role: *role, view: view, firstAttempt: view.Attempt}
-	g.tree = a.newTree(g.childEnded)
+	g.tree = a.treeFor(role.Name, g.childEnded)
 	a.groups[role.Name] = g
 	for _, rank := range view.Ranks() {
 		g.members = append(g.members, &member{child: g.add(view.Process(rank)), group: g})
@@ -108,6 +110,9 @@ func (g *group) startDriver(m *member) {
 	a := g.agent
 	p := proc.Process{Command: g.role.Command}
 	p.Command.Env = environ.With(framework.DriverEnv(a.Spec, a.jobEnv(a.Env)), p.Command.Env...)
+	if a.Spec.Warm {
+		p.Command.Env = environ.With(p.Command.Env, proto.EnvWarm+"=1")
+	}
 	if atTerminal, _ := proc.Terminal(); atTerminal { // in our group it may read the terminal, and gets Ctrl-C and Ctrl-Z from it
 		p.Group = syscall.Getpgrp()
 	}
@@ -149,10 +154,12 @@ func (g *group) startRanks(members []*member) {
 	if len(members) == 0 {
 		return
 	}
-	view, program := g.view, g.program
+	view, program, place := g.view, g.program, members[0].place
 	a.fileWork.Go(func() {
 		cpus, failure := a.prepare(view, program, scratch)
+		parent := a.prepareWarm(place, program)
 		a.loop.Post(func() {
+			g.useParent(parent)
 			if failure != nil && g.running > 0 {
 				a.tell(*failure)
 				g.cancel(0)
@@ -173,6 +180,7 @@ func (g *group) rankProgram() job.Command {
 		env = a.EngineEnv
 	}
 	env = a.hookEnv(environ.With(environ.With(a.jobEnv(env), program.Env...), worker.Env...))
+	env = environ.Without(env, proto.EnvWarmImports)
 	program.Env = environ.With(env, proto.EnvSize+"="+strconv.Itoa(g.view.Size), proto.EnvAttempt+"="+strconv.Itoa(g.view.Attempt))
 	if g.role.Kind == job.Workers {
 		program.Env = environ.With(program.Env, proto.EnvWorker+"=1")
@@ -225,20 +233,30 @@ func (g *group) spawnRanks(members []*member, cpus [][]int) {
 	g.oomKills = host.OOMKills()
 }
 
+// rankCommand adds to the gang's program what is one rank's own.
+func rankCommand(place framework.Rank, program job.Command) job.Command {
+	rank := strconv.Itoa(place.Rank)
+	program.Env = environ.With(program.Env, proto.EnvRank+"="+rank)
+	program = place.Command(program)
+	if !place.EngineMPI {
+		program.Env = environ.With(program.Env, "PMI_RANK="+rank, "PMI_SIZE="+strconv.Itoa(place.Size))
+	}
+	return program
+}
+
 func (m *member) spawnRank(p proc.Process) {
 	g, a, rank := m.group, m.group.agent, strconv.Itoa(m.Rank)
-	p.Command.Env = environ.With(p.Command.Env, proto.EnvRank+"="+rank)
-	p.Command = m.place.Command(p.Command)
+	p.Command = rankCommand(m.place, p.Command)
 	p.Detached = a.readsStdin(m.child) && proc.IsTerminal(os.Stdin)
 	if g.role.Kind != job.Workers { // whose tasks may print tracebacks at will
 		raised := job.Raised{Process: m.Process}
 		m.tail.OnCrash = func() { a.tell(raised) }
 	}
-	if !g.view.EngineMPI {
-		p.Command.Env = environ.With(p.Command.Env, "PMI_RANK="+rank, "PMI_SIZE="+strconv.Itoa(g.view.Size))
-	}
 	if !g.view.EngineMPI || a.EnginePMI != nil {
 		p.ExtraFile, p.Command.Env = "PMI_FD", environ.Without(p.Command.Env, "PMI_FD")
+	}
+	if g.parent != nil {
+		p.ForkServer = new(g.parent.Command(p.Command))
 	}
 	g.spawn(m.child, p, func(files *[]*os.File) error {
 		log := a.logPath(attemptFolder(g.view.Attempt), "rank-"+rank+".log")

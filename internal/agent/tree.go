@@ -31,6 +31,11 @@ type tree struct {
 	drained func()       // all are gone and their output is written; runs off the loop; may be nil
 	cleared func()       // follows that, on the loop; may be nil
 
+	// warmRole is set if the keeper has that role's warm parent. It then outlives the tree, and goes to the next,
+	// which is empty until the role has another attempt.
+	warmRole string
+	next     *tree
+
 	finishing, keeperAsked, draining bool
 }
 
@@ -62,8 +67,38 @@ func (a *Agent) newTree(ended func(*child)) *tree {
 		a.retain(nil)
 	}
 	keeper := t.keeper
-	a.keepers.Go(func() { keeper.Follow(func(report any) { a.loop.Post(func() { t.handle(report) }) }) })
+	a.keepers.Go(func() { keeper.Follow(func(report any) { a.loop.Post(func() { t.latest().handle(report) }) }) })
 	return t
+}
+
+// treeFor returns a tree for a role's next attempt.
+func (a *Agent) treeFor(role string, ended func(*child)) *tree {
+	for t := range a.trees {
+		if t.warmRole == role && len(t.children) == 0 && t.keeper != nil && !t.finishing {
+			t.ended = ended
+			return t
+		}
+	}
+	return a.newTree(ended)
+}
+
+// latest is the tree that has this one's keeper now.
+func (t *tree) latest() *tree {
+	if t.next == nil {
+		return t
+	}
+	t.next = t.next.latest()
+	return t.next
+}
+
+func (t *tree) keeperSwept() {
+	a := t.agent
+	t.next = &tree{agent: a, keeper: t.keeper, children: map[int]*child{}, warmRole: t.warmRole}
+	a.trees[t.next] = true
+	if a.verdict != nil {
+		t.next.finish()
+	}
+	t.keeperLeft()
 }
 
 func (a *Agent) hasKeeper() bool {
@@ -150,6 +185,10 @@ func (t *tree) handle(report any) {
 		if t.finishing {
 			t.finishWhenEmpty()
 		}
+	case proc.ForkNote:
+		a.noteWarm(r)
+	case proc.Swept:
+		t.keeperSwept()
 	case proc.Done:
 		t.keeperDone(r.Err)
 	}
@@ -166,6 +205,11 @@ func (t *tree) keeperDone(err error) {
 	default:
 		a.retain(keeper)
 	}
+	t.keeperLeft()
+}
+
+func (t *tree) keeperLeft() {
+	t.keeper = nil
 	for id, c := range t.children {
 		if c.ended.IsZero() {
 			t.handle(proc.Ended{ID: id, Signal: syscall.SIGKILL, Requested: true})
@@ -222,9 +266,13 @@ func (t *tree) finish() {
 	switch {
 	case keeper != nil && !t.keeperAsked:
 		t.keeperAsked = true
+		end := keeper.Finish
+		if t.warmRole != "" && a.verdict == nil {
+			end = keeper.Sweep
+		}
 		go func() {
 			t.awaitFilters()
-			keeper.Finish() // and Done brings us here again
+			end() // and Done or Swept brings us here again
 		}()
 	case keeper == nil && !t.draining:
 		t.draining = true

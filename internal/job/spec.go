@@ -56,6 +56,7 @@ type Spec struct {
 	Grace, FailGrace          time.Duration
 	StartTimeout, NodeTimeout time.Duration
 	HangTimeout               time.Duration // 0 for none
+	Warm                      bool          // Python ranks are forked from a parent that has done their imports
 	NoInspect                 bool          // Python ranks get no hook
 
 	Label   string   // auto, always or never

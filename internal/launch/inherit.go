@@ -1,9 +1,11 @@
 package launch
 
 import (
+	"fmt"
 	"os"
 
 	"github.com/muster/muster/internal/host/environ"
+	"github.com/muster/muster/internal/job"
 	"github.com/muster/muster/internal/wire/client"
 	"github.com/muster/muster/internal/wire/proto"
 )
@@ -29,4 +31,16 @@ func Environment() (env []string, nested bool) {
 		stale = append(stale, "OMPI_COMM_WORLD_RANK")
 	}
 	return environ.Without(env, stale...), false
+}
+
+// takeWarm applies the variable that stands for --warm.
+func takeWarm(spec *job.Spec, env []string) error {
+	switch value := environ.Get(env, proto.EnvWarm); value {
+	case "", "0":
+	case "1":
+		spec.Warm = true
+	default:
+		return fmt.Errorf("%s=%s: give 1 or 0", proto.EnvWarm, value)
+	}
+	return nil
 }

@@ -46,6 +46,9 @@ func locate(o *Options) (p place, err error) {
 		if err := framework.Prepare(spec, env, nested); err != nil {
 			return p, err
 		}
+		if err := takeWarm(spec, env); err != nil {
+			return p, err
+		}
 		if spec.Gang().Ranks == 0 && spec.PerNode == "" {
 			spec.PerNode = placement.PerNode
 		}

@@ -39,10 +39,13 @@ type processTree struct {
 	spawns    int
 	forking   int // nothing is reaped meanwhile, since their pids are not known yet
 	lastEnv   []string
+	servers   []*forkServer
+	forked    chan *fork
 
 	cleanupList []string
 	leftovers   string // a glob pattern
 	finishing   bool
+	sweeping    bool // it is finishing, but will go on with its fork servers
 	killing     bool
 	killBy      time.Time
 	done        bool
@@ -66,6 +69,7 @@ func Keep() int {
 	t := &processTree{
 		conn: wire.NewConn(socket), children: map[int]*child{}, signalled: map[int]syscall.Signal{}, ownGroups: map[int]bool{},
 		readable: map[program]bool{}, preloaded: make(chan program), spawned: make(chan spawned, spawners),
+		forked: make(chan *fork),
 	}
 	orders := make(chan wire.Frame)
 	go func() {
@@ -90,7 +94,8 @@ func Keep() int {
 				t.take(order)
 				break
 			}
-			orders, t.finishing = nil, true
+			orders = nil
+			t.take(wire.Frame{Message: finishOrder{}})
 			t.take(wire.Frame{Message: signalOrder{Signal: syscall.SIGKILL}}) // first, as the files may be on a hung mount
 			for _, path := range t.cleanupList {
 				os.RemoveAll(path)
@@ -100,6 +105,8 @@ func Keep() int {
 			t.readable[p] = true
 		case outcome := <-t.spawned:
 			t.started(outcome)
+		case f := <-t.forked:
+			f.answered = true
 		case <-exits:
 		case <-retry:
 		}
@@ -116,8 +123,7 @@ func Keep() int {
 			for _, path := range leftovers {
 				os.Remove(path)
 			}
-			t.done = true
-			t.report(allGone{})
+			t.finished()
 		}
 		if t.done && t.cleanupList == nil {
 			t.conn.Close()
@@ -129,6 +135,21 @@ func Keep() int {
 			retry = time.After(10 * time.Millisecond)
 		}
 	}
+}
+
+func (t *processTree) finished() {
+	if !t.sweeping {
+		t.done = true
+		t.report(allGone{})
+		return
+	}
+	t.finishing, t.sweeping, t.killing, t.killBy, t.leftovers = false, false, false, time.Time{}, ""
+	clear(t.signalled)
+	clear(t.ownGroups)
+	for _, s := range t.servers {
+		s.used = false
+	}
+	t.report(Swept{})
 }
 
 func (t *processTree) report(message any) { t.conn.Send(wire.Frame{Message: message}) }
@@ -143,7 +164,8 @@ func (t *processTree) take(order wire.Frame) {
 		t.signal(o)
 		t.signalQueued(o)
 	case finishOrder:
-		t.finishing = true
+		t.finishing, t.sweeping = true, o.KeepServers
+		t.retireServers(func(s *forkServer) bool { return !o.KeepServers || !s.used })
 		t.signalQueued(signalOrder{Signal: syscall.SIGKILL})
 	case cleanupOrder:
 		t.cleanupList = o.Paths
@@ -246,6 +268,7 @@ func (t *processTree) killRest() bool {
 	if t.killBy.IsZero() {
 		t.killBy = time.Now().Add(killTimeout)
 	}
-	killed, denied := killChildren(func(int) bool { return true }, t.ownGroups)
-	return (len(killed) > 0 || !denied) && time.Now().Before(t.killBy)
+	killed, denied := killChildren(func(pid int) bool { return !t.isServer(pid) }, t.ownGroups)
+	hasServer := slices.ContainsFunc(t.servers, func(s *forkServer) bool { return !s.retired })
+	return (len(killed) > 0 || !denied && !hasServer) && time.Now().Before(t.killBy)
 }

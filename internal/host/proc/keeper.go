@@ -34,6 +34,9 @@ type Process struct {
 	// ExtraFile names the variable that gets the number of a fourth descriptor. That number is one which is free,
 	// so that descriptors which the user passed down stay where they are.
 	ExtraFile string `json:",omitempty"`
+	// ForkServer is a program that can fork this process, which is then not started by exec unless that fails. The
+	// keeper runs one for all the processes that name the same.
+	ForkServer *job.Command `json:",omitempty"`
 }
 
 // What a keeper reports.
@@ -54,6 +57,13 @@ type (
 		ID     int
 		Signal syscall.Signal
 	}
+	// ForkNote is what a fork server has to tell the user. Cold means that it is why a process was started by exec.
+	ForkNote struct {
+		Text string
+		Cold bool
+	}
+	// Swept: only fork servers are left, and the keeper is as good as new.
+	Swept struct{}
 	// Done is the last report: all the keeper's descendants are gone. Err says if it was not asked to end them.
 	Done    struct{ Err error }
 	allGone struct{} // Done, on the wire
@@ -66,6 +76,7 @@ type (
 	spawnOrder struct {
 		Process
 		SameEnv int
+		fork    *fork // in the keeper
 	}
 	signalOrder struct {
 		IDs    []int // nil for all
@@ -75,13 +86,14 @@ type (
 		Group    int
 		Variable string
 	}
-	finishOrder    struct{}
+	finishOrder    struct{ KeepServers bool }
 	cleanupOrder   struct{ Paths []string }
 	leftoversOrder struct{ Pattern string }
 )
 
 func init() {
-	wire.Register(spawnOrder{}, Started{}, Ended{}, Paused{}, allGone{}, signalOrder{}, finishOrder{}, orphansOrder{}, cleanupOrder{}, leftoversOrder{})
+	wire.Register(spawnOrder{}, Started{}, Ended{}, Paused{}, allGone{}, signalOrder{}, finishOrder{}, orphansOrder{}, cleanupOrder{}, leftoversOrder{},
+		ForkNote{}, Swept{})
 }
 
 // Keeper holds a tree of processes. No method but Follow waits for the keeper, which may be stopped or slow.
@@ -140,7 +152,7 @@ func (k *Keeper) Spawn(p Process, files ...*os.File) {
 	}
 	k.lastEnv, p.Command.Env = env, env[same:]
 	body := wire.Files(files...)
-	k.conn.Send(wire.Frame{Message: spawnOrder{p, same}, Body: body})
+	k.conn.Send(wire.Frame{Message: spawnOrder{Process: p, SameEnv: same}, Body: body})
 	body.Release()
 }
 
@@ -176,6 +188,9 @@ func (k *Keeper) KillOrphans(pid int, variable string) {
 // Finish has the keeper kill what is left, and exit. A process that was signalled as part of a group, and handles
 // that signal, is first left to end by itself: it may be saving its work under a shell that has already died.
 func (k *Keeper) Finish() { k.conn.Send(wire.Frame{Message: finishOrder{}}) }
+
+// Sweep is like Finish, but the keeper stays, and so do the fork servers that were used since the last Sweep.
+func (k *Keeper) Sweep() { k.conn.Send(wire.Frame{Message: finishOrder{KeepServers: true}}) }
 
 // Dup returns a copy of f to give to Spawn.
 func Dup(f *os.File) (*os.File, error) {

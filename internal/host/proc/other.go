@@ -12,6 +12,8 @@ import (
 
 var errNeedsLinux = errors.New("muster needs Linux to run processes")
 
+type fork struct{}
+
 func Keep() int                                   { return job.ExitInternal }
 func AwaitExit(int) bool                          { return false }
 func Peer(syscall.Conn) (uid, pid int, err error) { return 0, 0, errNeedsLinux }

@@ -8,6 +8,7 @@ import (
 	"os"
 	"path/filepath"
 	"runtime"
+	"slices"
 	"strings"
 	"syscall"
 
@@ -130,4 +131,25 @@ func Libraries(c job.Command) []string {
 	defer binary.Close()
 	libraries, _ := binary.ImportedLibraries()
 	return libraries
+}
+
+// Interpreted returns the arguments of the binary that a command comes down to: its own, or those of the interpreter
+// that its #! line names, directly or through env. It is nil if that is no binary either. No loop may call it.
+func Interpreted(c job.Command) []string {
+	start := func(c job.Command) string {
+		path, _ := lookPath(c)
+		return firstLine(within(c.Dir, path))
+	}
+	if line, isScript := strings.CutPrefix(start(c), "#!"); isScript {
+		words := strings.Fields(line)
+		if len(words) > 1 && filepath.Base(words[0]) == "env" {
+			words = slices.DeleteFunc(words[1:], func(word string) bool { return word == "-S" })
+		}
+		script, _ := lookPath(c)
+		c.Args = slices.Concat(words, []string{script}, c.Args[1:])
+	}
+	if !strings.HasPrefix(start(c), elf.ELFMAG) {
+		return nil
+	}
+	return c.Args
 }

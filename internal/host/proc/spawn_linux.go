@@ -40,10 +40,38 @@ func (t *processTree) runQueued() {
 				t.readable[p] = false
 				go func() { preload(o.Command); t.preloaded <- p }()
 			}
-			if !t.readable[p] {
+			if !t.readable[p] || !t.start(o) {
 				return
 			}
-			t.fork(o.Process, t.queued[0].Body)
+		}
+	}
+}
+
+// start starts the first process of the queue, unless it has to wait for its fork server.
+func (t *processTree) start(o spawnOrder) bool {
+	for o.ForkServer != nil {
+		if o.fork == nil {
+			t.requestForks()
+			o = t.queued[0].Message.(spawnOrder)
+		}
+		if !o.fork.answered {
+			return false
+		}
+		if t.runForked(&o, t.queued[0].Body) {
+			return true
+		}
+		t.queued[0].Message = o
+	}
+	t.fork(o.Process, t.queued[0].Body)
+	return true
+}
+
+// requestForks asks for all the queued processes at once, so that they get ready side by side.
+func (t *processTree) requestForks() {
+	for i, queued := range t.queued {
+		if o, isSpawn := queued.Message.(spawnOrder); isSpawn && o.ForkServer != nil && o.fork == nil {
+			o.fork = t.requestFork(o.Process)
+			t.queued[i].Message = o
 		}
 	}
 }
@@ -54,6 +82,7 @@ func (t *processTree) signalQueued(order signalOrder) {
 	for _, f := range t.queued {
 		if o, isSpawn := f.Message.(spawnOrder); isSpawn && order.names(o.ID) {
 			if order.ends() {
+				o.fork.cancel()
 				f.Body.Release()
 				t.report(Ended{ID: o.ID, Signal: order.Signal, Requested: true})
 				continue

@@ -35,6 +35,14 @@ const (
 	EnvSecret  = "MUSTER_SECRET"
 )
 
+const (
+	// EnvWarm stands for --warm. A driver has it if its job is warm.
+	EnvWarm = "MUSTER_WARM"
+	// EnvWarmImports, in the command that a client names for workers, has them forked from a parent that imports
+	// these modules. The workers do not get it.
+	EnvWarmImports = "MUSTER_WARM_IMPORTS"
+)
+
 // EnvSlurmTask is set by Slurm for each task and batch script, and is withheld from a job's processes. One that has
 // it beside EnvJob therefore belongs to something that a rank or driver submitted.
 const EnvSlurmTask = "SLURM_TASK_PID"

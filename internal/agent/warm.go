@@ -1,0 +1,59 @@
+package agent
+
+import (
+	"errors"
+	"path/filepath"
+	"slices"
+
+	"github.com/muster/muster/internal/framework"
+	"github.com/muster/muster/internal/framework/warm"
+	"github.com/muster/muster/internal/host/environ"
+	"github.com/muster/muster/internal/host/proc"
+	"github.com/muster/muster/internal/job"
+	"github.com/muster/muster/internal/wire/proto"
+)
+
+// prepareWarm returns the parent that the ranks are forked from, or nil if they start cold. It runs off the loop.
+func (a *Agent) prepareWarm(place framework.Rank, program job.Command) *warm.Parent {
+	imports := environ.Get(place.Worker.Env, proto.EnvWarmImports)
+	if !a.Spec.Warm && imports == "" || program.IsZero() {
+		return nil
+	}
+	other := place
+	other.Rank, other.Attempt, other.Scratch, other.Ports = other.Rank+1, other.Attempt+1, "", nil
+	ranks := warm.Ranks{
+		One: rankCommand(place, program), Other: rankCommand(other, program),
+		Bound: a.Spec.Bind != "none", Hook: string(a.hook()), Imports: imports,
+	}
+	ranks.Other.Env = environ.Without(ranks.Other.Env, proto.EnvAttempt)
+	ranks.One.Env = environ.With(ranks.One.Env, "PMI_FD=")
+	parent, err := warm.Prepare(filepath.Join(a.scratch(), "warm"), ranks)
+	if err == nil && place.EngineMPI {
+		parent, err = nil, errors.New("the ranks keep the launcher's MPI world, in which a parent could pass for one of them")
+	}
+	if err != nil {
+		a.loop.Post(func() { a.noteWarm(proc.ForkNote{Text: err.Error(), Cold: true}) })
+		return nil
+	}
+	return parent
+}
+
+func (g *group) useParent(parent *warm.Parent) {
+	g.parent = parent
+	if parent != nil {
+		g.warmRole = g.role.Name
+	}
+}
+
+// noteWarm says, once, why something is not warm. The first agent speaks for all, which would mostly say the same.
+func (a *Agent) noteWarm(note proc.ForkNote) {
+	line := "warm start: " + note.Text
+	if note.Cold {
+		line = "starting cold: " + note.Text
+	}
+	a.Log.Debug("warm", "node", a.Node, "note", line)
+	if a.Node == 0 && !slices.Contains(a.warmNotes, line) {
+		a.warmNotes = append(a.warmNotes, line)
+		a.notice("%s", line)
+	}
+}
