@@ -31,11 +31,13 @@ func (a *Agent) prepareWarm(place framework.Rank, program job.Command) *warm.Par
 	if err == nil && place.EngineMPI {
 		parent, err = nil, errors.New("the ranks keep the launcher's MPI world, in which a parent could pass for one of them")
 	}
-	if err != nil {
-		a.loop.Post(func() { a.noteWarm(proc.ForkNote{Text: err.Error(), Cold: true}) })
-		return nil
+	if err == nil {
+		return parent
 	}
-	return parent
+	if place.Worker.IsZero() || imports != "" { // else the client has not asked, as Go's never does
+		a.loop.Post(func() { a.noteWarm(proc.ForkNote{Text: err.Error(), Cold: true}) })
+	}
+	return nil
 }
 
 func (g *group) useParent(parent *warm.Parent) {

@@ -286,7 +286,9 @@ func (m *Machine) admit(r Request) {
 		replaced = m.replacedSince(m.repaired, job.Share{Count: len(m.workers)}.Ranks())
 	}
 	m.driver(r.From).attempt = m.attempt
-	ignored := slices.ContainsFunc(open.Worker.Env, func(v string) bool { return !slices.Contains(m.command.Env, v) })
+	ignored := slices.ContainsFunc(open.Worker.Env, func(v string) bool {
+		return !slices.Contains(m.command.Env, v) && !strings.HasPrefix(v, proto.EnvWarmImports+"=")
+	})
 	m.reply(r, proto.Pool{Size: len(m.workers), EnvIgnored: ignored, Replaced: replaced})
 }
 

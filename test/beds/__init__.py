@@ -17,7 +17,7 @@ _MODULES = {
     "torch-old": "torch numpy cloudpickle",
     "openmpi5": "mpi4py numpy cloudpickle zmq",
     "frameworks": "torch accelerate numpy scipy cloudpickle paddle mindspore jax jaxlib",
-    "models": "torch transformers safetensors tokenizers huggingface_hub",
+    "models": "torch transformers safetensors tokenizers huggingface_hub accelerate lightning",
 }
 _FILES = {"models": ["distilgpt2/config.json", "distilgpt2/tokenizer.json", "distilgpt2/model.safetensors"]}
 _FIND_MODULES = """

@@ -29,8 +29,8 @@ conda() {
 	echo "$*" >"$prefix/.packages"
 }
 
-# pypi NAME REQUIREMENT... adds what conda-forge lacks to the environment NAME. None of it may depend on torch,
-# whose build on PyPI brings gigabytes of CUDA.
+# pypi NAME REQUIREMENT... adds what conda-forge lacks to the environment NAME. None of it may depend on torch
+# unless the environment has that already, since its build on PyPI brings gigabytes of CUDA.
 pypi() {
 	local prefix=$beds/$1
 	shift
@@ -63,6 +63,7 @@ debian mpich libmpich-dev openmpi-bin libopenmpi-dev slurmd slurmctld slurm-clie
 
 conda torch python=3.13 pytorch-cpu=2.14 numpy scikit-learn mpich=5 mpi4py cloudpickle ipykernel pyzmq
 models
+pypi models accelerate==1.16.0 lightning==2.6.6
 conda openmpi5 openmpi=5 mpi4py numpy cloudpickle pyzmq
 conda torch-old pytorch-cpu=2.10 numpy cloudpickle
 conda lint golangci-lint=2.12

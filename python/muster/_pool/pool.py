@@ -27,6 +27,7 @@ class Pool:
     `Pool(4)` starts four on this machine, which end with it or with this process. In the driver of `muster drive`
     it attaches to the job's pool instead, as `Pool()` does; `Pool(job=…)` attaches to a served pool by name or id.
     `env` has extra variables for new workers, and `start_timeout` is how many seconds a pool's own get to start.
+    With `warm`, workers are forked from a parent that has imported the packages which this process has so far.
 
     A task is any callable that cloudpickle can send. Every rank runs its tasks in the same order, one at a time.
     A worker that dies breaks the pool: calls raise `RankDied` until `restart`.
@@ -41,10 +42,11 @@ class Pool:
         job: str | None = None,
         env: Mapping[str, str] | None = None,
         start_timeout: float = 60,
+        warm: bool = False,
     ) -> None:
         if size is not None and operator.index(size) < 1:
             raise ValueError(f"a pool needs at least one worker, not {size}")
-        self._session = session = Session(int(size or 0), job, env or {}, start_timeout)
+        self._session = session = Session(int(size or 0), job, env or {}, start_timeout, warm)
         self._pack = session.packer.pack
         self._ranks = list(range(session.size))
         self._timeout: float | None = None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import base64
+import json
 import os
 import sys
 import threading
@@ -24,10 +25,15 @@ _BOOTSTRAP = "import sys; sys.path[:] = sys.argv[1:]; del sys.argv[1:]; from mus
 class Session:
     """The life of a pool's connection, which may outlast the `Pool` while queued tasks finish."""
 
-    def __init__(self, size: int, job: str | None, env: Mapping[str, str], start_timeout: float) -> None:
+    def __init__(self, size: int, job: str | None, env: Mapping[str, str], start_timeout: float, warm: bool) -> None:
         self.size = size
         self.packer = Packer()
         self._env = [_variable(key, value) for key, value in env.items()]
+        if warm or os.environ.get("MUSTER_WARM") == "1":
+            modules = ["muster.worker", *(name for name in list(sys.modules) if name.partition(".")[0] != "muster")]
+            self._env.append(
+                "MUSTER_WARM_IMPORTS=" + json.dumps({"Path": list(map(str, sys.path)), "Modules": modules})
+            )
         self._pid = os.getpid()
         self._agent: Agent | None = None
         self._owned = False

@@ -97,7 +97,7 @@ class Plan:
             folders = above and above.submodule_search_locations
             # By its last name, since a nested namespace package would look for its parent in sys.modules.
             return PathFinder.find_spec(module.rpartition(".")[2], list(folders)) if folders else None
-        specs = (finder.find_spec(module, self.path if finder is PathFinder else None) for finder in sys.meta_path)  # type: ignore[comparison-overlap]
+        specs = (finder.find_spec(module, self.path if finder is PathFinder else None) for finder in sys.meta_path)
         return next(filter(None, specs), None)
 
     def _run_module(self, module: str) -> None:
@@ -121,7 +121,9 @@ class Plan:
         for module in *above, *(f"{step.module}.{name}" for name in step.names):
             spec = self._find(module)
             if spec and spec.origin and spec.origin not in self.sources:
-                self._read(spec.origin, module if spec.submodule_search_locations else module.rpartition(".")[0], module)
+                self._read(
+                    spec.origin, module if spec.submodule_search_locations else module.rpartition(".")[0], module
+                )
 
     def _read(self, file: str, package: str, module: str) -> None:
         if not os.path.isfile(file):  # a pipe could be read only once
@@ -144,7 +146,9 @@ class Plan:
                 self._scan(statement, package, module, optional=False)
             except _End as end:
                 where = end.args[0] if end.args else f"line {statement.lineno} of {os.path.basename(file)}"
-                if not self.note and (left := self._first_left_out(body[at:] if module == "__main__" else body[at + 1 :])):
+                if not self.note and (
+                    left := self._first_left_out(body[at:] if module == "__main__" else body[at + 1 :])
+                ):
                     self.note = f"each rank imports {left} cold, as {where} runs first and could change that import"
                 raise _End(where) from None
 
@@ -196,7 +200,9 @@ def _assignment(statement: ast.stmt) -> Assign | None:
     match statement:
         case ast.Assign([ast.Subscript(target, ast.Constant(str(variable)))], ast.Constant(str(value))):
             step = Assign(variable, value)
-        case ast.Expr(ast.Call(ast.Attribute(target, "setdefault"), [ast.Constant(str(variable)), ast.Constant(str(value))])):
+        case ast.Expr(
+            ast.Call(ast.Attribute(target, "setdefault"), [ast.Constant(str(variable)), ast.Constant(str(value))])
+        ):
             step = Assign(variable, value, overwrite=False)
         case _:
             return None

@@ -23,7 +23,7 @@ from muster_warm import process
 from muster_warm.plan import LAZY, Assign, Import, Plan, Step, is_installed
 
 # These are known to keep nothing that matters of the process id or of random bytes.
-_TRUSTED = sys.stdlib_module_names | {"joblib", "numpy", "torch", "transformers"}
+_TRUSTED = sys.stdlib_module_names | {"joblib", "numpy", "scipy", "torch", "transformers"}
 _SETS_VARIABLES = re.compile(rb"environ(\[.*\] *=[^=]|\.(setdefault|update|pop))|putenv|sys\.path\.")
 
 
@@ -97,6 +97,10 @@ class _RankValue(str):
     __hash__ = str.__hash__
 
 
+class _Pid(int):
+    """A process id that is an object of its own, so that its references can be counted."""
+
+
 def _watched_environ(trial: _Trial) -> type:
     class Watched(os._Environ):  # type: ignore[type-arg]
         __slots__ = ()
@@ -143,6 +147,7 @@ class _Trial:
         self.preloader = preloader
         self.events: list[tuple[str, str | tuple[str, str]]] = []  # a package, and its module or the variable it set
         self.values: list[weakref.ref[_RankValue]] = []
+        self.pids: list[_Pid] = []
         self.watching = False
         self.at = 0
         self.torch_seed: int | None = None
@@ -169,7 +174,7 @@ class _Trial:
         os.close(reader)
         process.die_with_parent()
         undo, descriptors = self._watch(), process.descriptors()
-        for self.at, step in enumerate(imports):  # noqa: B020
+        for self.at, step in enumerate(imports):
             loaded = len(sys.modules)
             try:
                 module = __import__(step.module, fromlist=step.names)
@@ -228,7 +233,14 @@ class _Trial:
         def seeded(generator: random.Random, a: object = None, version: int = 2) -> None:
             (self.preloader.generators.add if a is None else self.preloader.generators.discard)(generator)
 
-        before(os, "getpid", lambda: self.distrust("asks for its process id"))
+        def getpid(original: Callable[[], int] = os.getpid) -> int:
+            if not self.watching or _importer() in _TRUSTED:
+                return original()
+            self.pids.append(_Pid(original()))
+            return self.pids[-1]
+
+        replaced.append((os, "getpid", os.getpid, getpid))
+        os.getpid = getpid
         before(os, "urandom", lambda _: self.distrust("draws random bytes"))
         before(random, "_urandom", lambda _: self.distrust("draws random bytes"))
         before(random, "seed", lambda *_, **__: self._reject("seeds Python's random numbers"))
@@ -287,6 +299,8 @@ class _Trial:
             return "initialises CUDA"
         if any(value() is not None for value in self.values):
             return "keeps a copy of the rank's variables"
+        if any(sys.getrefcount(self.pids[i]) > 2 for i in range(len(self.pids))):  # the list's, and the argument
+            return "keeps its process id"
         if process.mpi_is_initialised():
             return "initialises MPI"
         if process.threads():

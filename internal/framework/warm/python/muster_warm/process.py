@@ -45,7 +45,8 @@ def show(args: list[bytes], env: list[bytes]) -> None:
 
 def variables() -> dict[bytes, bytes]:
     """The C library's variables, which native code may have changed behind os.environ."""
-    entries, found = ctypes.POINTER(ctypes.c_char_p).in_dll(_libc, "environ"), []
+    entries = ctypes.POINTER(ctypes.c_char_p).in_dll(_libc, "environ")
+    found: list[tuple[bytes, bytes]] = []
     while entry := entries[len(found)]:
         found.append(entry.partition(b"=")[::2])
     return dict(found)

@@ -120,7 +120,10 @@ class _Parent:
         if self.settings["Path"]:
             return False
         plan = self._plan()
-        mentions = [{line for line in b"\n".join(p.sources.values()).splitlines() if b"environ" in line} for p in (plan, self.plan)]
+        mentions = [
+            {line for line in b"\n".join(p.sources.values()).splitlines() if b"environ" in line}
+            for p in (plan, self.plan)
+        ]
         return plan.steps != self.plan.steps or mentions[0] != mentions[1]
 
     def become_rank(self, request: socket.socket) -> None:
