@@ -38,6 +38,7 @@ type call struct {
 	id      uint64
 	name    string
 	ranks   []int
+	answers int // how many of them run it
 	weight  int64
 	items   *itemBuffer // nil unless it streams
 	unwatch func() bool
@@ -65,6 +66,10 @@ func (p *Pool) start(ctx context.Context, submit proto.Submit, bodies []*wire.Bl
 	defer releaseAll(bodies)
 	d := p.driver
 	c := &call{name: submit.Name, ranks: p.ranks, items: items, done: make(chan struct{}), results: map[int][]byte{}}
+	c.answers = len(p.ranks)
+	if submit.Any {
+		c.answers = 1
+	}
 	if items == nil { // a stream may stay open for any time, so it must not keep others out
 		for _, body := range bodies {
 			c.weight += body.Len()
@@ -131,7 +136,7 @@ func (d *driver) handleReply(ctx context.Context, c *call, f wire.Frame) {
 			err = &TaskError{Rank: m.Rank, Task: c.name, Message: m.Error}
 		}
 	}
-	if err != nil || len(c.results) == len(c.ranks) {
+	if err != nil || len(c.results) == c.answers {
 		d.finish(c, err)
 	}
 }

@@ -102,12 +102,20 @@ func (t *Task[In, Out]) submit(ctx context.Context, pool *Pool, args ...In) *Fut
 		}
 		results := make([]Out, len(c.ranks))
 		for i, rank := range c.ranks {
-			if results[i], err = decode[Out](c.results[rank]); err != nil {
-				return nil, fmt.Errorf("decoding the result of task %s: %w", t.name, err)
+			if results[i], err = decodeResult[Out](c, c.results[rank]); err != nil {
+				return nil, err
 			}
 		}
 		return results, nil
 	})}
+}
+
+func decodeResult[Out any](c *call, data []byte) (Out, error) {
+	result, err := decode[Out](data)
+	if err != nil {
+		err = fmt.Errorf("decoding the result of task %s: %w", c.name, err)
+	}
+	return result, err
 }
 
 // Future is a task that has been submitted.

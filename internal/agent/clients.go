@@ -137,7 +137,18 @@ func (a *Agent) serveClient(link wire.Link, pid int, first ...wire.Frame) {
 				return
 			}
 			worker.flushOutput() // what a task printed comes before its result
-			defer a.loop.Post(worker.taskDone)
+			number := f.Call
+			defer a.loop.Post(func() { worker.taskDone(number) })
+		case proto.Overlap:
+			if worker == nil {
+				return
+			}
+			number := f.Call
+			defer a.loop.Post(func() { worker.overlap(number) })
+		case proto.Redirect:
+			a.redirectFor(c, m.Driver)
+			link.Send(wire.Frame{Message: proto.OK{}, Call: f.Call})
+			return
 		case proto.StoreRequest, proto.Locate, proto.Watch, proto.Inspect: // a small question may have a large answer
 			select {
 			case c.asked <- struct{}{}:

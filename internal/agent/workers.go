@@ -12,12 +12,14 @@ import (
 	"github.com/muster/muster/internal/wire/proto"
 )
 
-// worker is a rank's part in a pool. It gets one task at a time, so that all it prints belongs to one driver.
+// worker is a rank's part in a pool. It gets one task at a time, so that all it prints belongs to one driver. While
+// tasks overlap, only the worker knows whose turn it is, and says so.
 type worker struct {
-	client    *localClient // nil until it has enlisted
-	tasks     []queuedTask // it is in the first
-	dismissed bool
-	dumper    atomic.Pointer[dumper]
+	client      *localClient    // nil until it has enlisted
+	tasks       []queuedTask    // it is in the first
+	overlapping map[uint64]bool // by number
+	dismissed   bool
+	dumper      atomic.Pointer[dumper]
 }
 
 type queuedTask struct {
@@ -47,8 +49,11 @@ func (g *group) queue(f wire.Frame, order proto.Queue) {
 
 func (m *member) feed() {
 	task := &m.tasks[0]
-	m.redirect(m.group.writersFor(task.driver, m))
-	m.client.link.Send(wire.Frame{Message: proto.Task{}, Call: task.number, Body: task.body})
+	beside := len(m.overlapping) > 0
+	if !beside {
+		m.redirect(m.group.writersFor(task.driver, m))
+	}
+	m.client.link.Send(wire.Frame{Message: proto.Task{Driver: task.driver, Beside: beside}, Call: task.number, Body: task.body})
 	task.body.Release()
 	task.body = nil
 }
@@ -64,14 +69,42 @@ func (m *member) flushOutput() {
 	m.stderr.Flush()
 }
 
-func (m *member) taskDone() {
-	if len(m.tasks) > 0 {
-		m.tasks = slices.Delete(m.tasks, 0, 1)
+// redirectFor runs off the loop.
+func (a *Agent) redirectFor(c *localClient, driver uint64) {
+	var m *member
+	if a.loop.Call(func() { m = a.gang().memberOf(c) }) && m != nil {
+		m.flushOutput()
+		a.loop.Call(func() { m.redirect(m.group.writersFor(driver, m)) })
 	}
+}
+
+func (m *member) inTask(number uint64) bool { return len(m.tasks) > 0 && m.tasks[0].number == number }
+
+func (m *member) overlap(number uint64) {
+	if !m.inTask(number) {
+		return
+	}
+	if m.overlapping == nil {
+		m.overlapping = map[uint64]bool{}
+	}
+	m.overlapping[number] = true
+	m.nextTask()
+}
+
+func (m *member) taskDone(number uint64) {
+	delete(m.overlapping, number)
+	if m.inTask(number) {
+		m.nextTask()
+	}
+	if len(m.tasks)+len(m.overlapping) == 0 || m.dismissed {
+		m.redirect(m.writers)
+	}
+}
+
+func (m *member) nextTask() {
+	m.tasks = slices.Delete(m.tasks, 0, 1)
 	if len(m.tasks) > 0 && !m.dismissed {
 		m.feed()
-	} else {
-		m.redirect(m.writers)
 	}
 }
 
@@ -79,7 +112,7 @@ func (m *member) dropTasks() {
 	for _, task := range m.tasks {
 		task.body.Release()
 	}
-	m.tasks = nil
+	m.tasks, m.overlapping = nil, nil
 }
 
 // hungUp deals with a worker whose connection has ended. It is usually exiting; if not, it could never answer.
@@ -105,7 +138,7 @@ func (g *group) dismiss(grace time.Duration) {
 		if m.client != nil {
 			m.client.link.Close()
 		}
-		if m.client == nil || len(m.tasks) > 0 {
+		if m.client == nil || len(m.tasks)+len(m.overlapping) > 0 {
 			busy = append(busy, m.Rank)
 		}
 	}

@@ -56,9 +56,9 @@ func (l *Leader) stepPool(event any) {
 		case pool.Finished:
 			l.timeline.finished(a)
 			l.attempt.watchdog.moved = true
-			for c := range l.attempt.collectives {
-				l.abortOrphanedWait(c)
-			}
+			l.abortOrphanedWaits()
+		case pool.Overlapped:
+			l.abortOrphanedWaits()
 		case pool.Tell:
 			events = append(events, a.Event)
 		}
@@ -93,6 +93,12 @@ func (l *Leader) taskOf(rank int) pool.Task {
 		return pool.Task{}
 	}
 	return l.pool.TaskOf(rank)
+}
+
+func (l *Leader) abortOrphanedWaits() {
+	for c := range l.attempt.collectives {
+		l.abortOrphanedWait(c)
+	}
 }
 
 // abortOrphanedWait ends a client's wait in a collective for a rank that is not in its task.

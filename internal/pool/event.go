@@ -66,6 +66,8 @@ type (
 		Began time.Time
 		Error string
 	}
+	// Overlapped: a rank has turned to its next task, and so left the collectives of one that goes on.
+	Overlapped struct{}
 	// Tell the job's machine.
 	Tell struct{ Event job.Event }
 )
@@ -76,4 +78,5 @@ func (Free) action()        {}
 func (Abort) action()       {}
 func (FailBarrier) action() {}
 func (Finished) action()    {}
+func (Overlapped) action()  {}
 func (Tell) action()        {}

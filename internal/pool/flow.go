@@ -12,7 +12,8 @@ import (
 // This file is the flow control of items and output, on their way from workers to a driver. The sender waits for the
 // driver's acknowledgement of each, so nothing piles up in between.
 
-// MaxUnackedPerRank is above the item and the two streams of output that a rank has on their way to a driver.
+// MaxUnackedPerRank is above the two streams of output that a rank has on their way to a driver. It may also have an
+// item of each task.
 const MaxUnackedPerRank = 16
 
 // unacked is a request whose reply waits for a driver's acknowledgement.
@@ -25,13 +26,13 @@ type unacked struct {
 var ErrUnwanted = errors.New("the driver no longer listens")
 
 func (m *Machine) passItem(r Request, item proto.Item) error {
-	t := m.current(r.Process.Rank)
-	if t == nil || t.number != item.Task || t.answered {
+	t := m.running(r.Process.Rank, item.Task)
+	if t == nil || t.answered {
 		return ErrUnwanted
 	}
 	t.streams = true
 	err := m.pass(t.driver, r, t, proto.Item{Task: t.call, Rank: r.Process.Rank})
-	if err == nil && m.blocks(t) {
+	if err == nil && !t.overlaps[r.Process.Rank] && m.blocks(t) {
 		m.tellBlocking(t)
 	}
 	return err
@@ -42,7 +43,7 @@ func (m *Machine) pass(d *driver, r Request, t *task, message any) error {
 	if d == nil || d.gone {
 		return ErrUnwanted
 	}
-	if most := MaxUnackedPerRank * len(m.workers); len(d.unacked) >= most {
+	if most := (MaxUnackedPerRank + len(d.tasks)) * len(m.workers); len(d.unacked) >= most {
 		return fmt.Errorf("the driver has yet to acknowledge %d messages", most)
 	}
 	d.sent++

@@ -166,6 +166,8 @@ func (m *Machine) request(r Request) error {
 			m.runtimes[r.Process.Rank] = message.Runtime
 			m.do(Tell{job.Ready{Process: r.Process}})
 		}
+	case proto.Overlap:
+		m.overlap(r.Process.Rank, r.Call)
 	case proto.Withdraw:
 		return m.withdraw(r, message.Task)
 	case proto.BufferFull:

@@ -52,10 +52,11 @@ type world struct {
 	dead        job.RankSet
 	firstDriver Client // of the two that are there
 
-	queues [size][]uint64 // what each worker has yet to finish
-	last   [size]uint64
-	bodies map[Body]bool
-	calls  map[call]int // the results that each is still to get
+	queues      [size][]uint64 // what each worker has yet to finish
+	overlapping [size][]uint64
+	last        [size]uint64
+	bodies      map[Body]bool
+	calls       map[call]int // the results that each is still to get
 }
 
 func (w *world) body() Body {
@@ -119,7 +120,7 @@ func (w *world) start(replaced job.RankSet) {
 
 func (w *world) kill(rank int) {
 	if !slices.Contains(w.dead, rank) && w.machine.state != broken {
-		w.dead, w.queues[rank] = append(w.dead, rank), nil
+		w.dead, w.queues[rank], w.overlapping[rank] = append(w.dead, rank), nil, nil
 		w.step(job.Died{Cause: death(rank)})
 	}
 }
@@ -146,10 +147,31 @@ func (w *world) finish(rank int, result proto.Result) {
 	w.step(fromWorker(rank, task, result, w.body()))
 }
 
+func (w *world) overlap(rank int) {
+	task := w.queues[rank][0]
+	w.queues[rank], w.overlapping[rank] = w.queues[rank][1:], append(w.overlapping[rank], task)
+	w.step(fromWorker(rank, task, proto.Overlap{}, nil))
+}
+
+func (w *world) finishOverlapping(rank, i int, result proto.Result) {
+	task := w.overlapping[rank][i]
+	w.overlapping[rank] = slices.Delete(w.overlapping[rank], i, i+1)
+	w.step(fromWorker(rank, task, result, w.body()))
+}
+
+// finishOne leaves the overlapping tasks for last, as no other may wait for them.
 func (w *world) finishOne() bool {
 	rank := slices.IndexFunc(w.queues[:], func(queue []uint64) bool { return len(queue) > 0 })
 	if rank >= 0 {
 		w.finish(rank, proto.Result{})
+		return true
+	}
+	if w.machine.state == serving && slices.ContainsFunc(w.machine.workers, func(w worker) bool { return len(w.queued) > 0 }) {
+		w.t.Fatal("a task is queued while every worker is free")
+	}
+	rank = slices.IndexFunc(w.overlapping[:], func(tasks []uint64) bool { return len(tasks) > 0 })
+	if rank >= 0 {
+		w.finishOverlapping(rank, 0, proto.Result{})
 	}
 	return rank >= 0
 }
@@ -166,7 +188,7 @@ func (w *world) wait() bool {
 func (w *world) disturb() {
 	driver, rank := w.firstDriver+Client(rapid.IntRange(0, 1).Draw(w.t, "driver")), rapid.IntRange(0, size-1).Draw(w.t, "rank")
 	earlier := w.count - rapid.IntRange(0, 4).Draw(w.t, "earlier")
-	switch rapid.IntRange(0, 15).Draw(w.t, "kind") {
+	switch rapid.IntRange(0, 19).Draw(w.t, "kind") {
 	case 0, 1, 2, 3:
 		w.submit(driver)
 	case 4, 5, 6:
@@ -195,6 +217,21 @@ func (w *world) disturb() {
 	case 12:
 		w.queues = [size][]uint64{}
 		w.step(job.Broken{Cause: job.Verdict{Lines: []string{"a worker died"}}})
+	case 16, 17:
+		if len(w.queues[rank]) > 0 {
+			w.overlap(rank)
+		}
+	case 18:
+		if count := len(w.overlapping[rank]); count > 0 {
+			failure := errorTexts[rapid.SampledFrom([]string{"", "raised", "victim"}).Draw(w.t, "error")]
+			w.finishOverlapping(rank, rapid.IntRange(0, count-1).Draw(w.t, "which"), proto.Result{Error: failure})
+		}
+	case 19:
+		for _, task := range w.overlapping[rank] {
+			body := w.body()
+			w.calls[call{Client(rank), uint64(w.count)}] = 1
+			w.step(fromWorker(rank, uint64(w.count), proto.Item{Task: task}, body))
+		}
 	case 14:
 		w.kill(rank)
 	case 15:
@@ -211,11 +248,15 @@ func (w *world) submit(driver Client) {
 	submit := proto.Submit{Ranks: job.RanksWhere(size, func(rank int) bool { return mask>>rank&1 == 1 })}
 	submit.Timeout = time.Duration(rapid.IntRange(0, 1).Draw(w.t, "timeout")) * time.Second
 	body, number := w.body(), w.count
-	if rapid.Bool().Draw(w.t, "scatter") {
+	submit.Any = rapid.IntRange(0, 2).Draw(w.t, "any") == 0
+	if !submit.Any && rapid.Bool().Draw(w.t, "scatter") {
 		for range submit.Ranks {
 			w.step(fromDriver(driver, number, proto.Stage{}, w.body()))
 		}
 	}
 	w.calls[call{driver, uint64(number)}] = len(submit.Ranks)
+	if submit.Any {
+		w.calls[call{driver, uint64(number)}] = 1
+	}
 	w.step(fromDriver(driver, number, submit, body))
 }

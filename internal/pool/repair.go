@@ -26,7 +26,7 @@ func failureOf(cause job.Verdict) proto.Error {
 func (m *Machine) died(cause job.Verdict) {
 	why, rank := failureOf(cause), cause.Culprit.Rank
 	w := &m.workers[rank]
-	tasks := slices.Concat(w.assigned, w.queued)
+	tasks := slices.Concat(m.overlapping(rank), w.assigned, w.queued)
 	w.assigned, w.evicted, w.death = nil, false, new(why)
 	w.death.Message = fmt.Sprintf("the pool is broken until it is repaired, or until it is restarted: %s", why.Message)
 	for _, t := range tasks {
@@ -35,6 +35,7 @@ func (m *Machine) died(cause job.Verdict) {
 		}
 		if t.assigned {
 			t.unfinished--
+			delete(t.overlaps, rank)
 			m.releaseSurvivors(t, proto.Departed(*cause.Culprit))
 		} else {
 			m.unqueue(t)
@@ -73,7 +74,7 @@ func (m *Machine) openToRepair() (restart bool, err error) {
 	case m.state == serving && m.dead() != nil:
 		m.become(pausing)
 		for _, t := range m.tasks {
-			if t.streams && !t.answered {
+			if t.streams && !t.answered && len(t.overlaps) < t.unfinished {
 				m.tellBlocking(t)
 			}
 		}

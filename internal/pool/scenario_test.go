@@ -52,6 +52,10 @@ var errorTexts = map[string]string{"raised": "ValueError: bad batch", "victim": 
 func (s *scenario) play(t *testing.T, line testkit.Line) []string {
 	s.actions = nil
 	driver, n := Client(append([]byte(line.Text("by")), 'a')[0]), line.Int("")
+	task := uint64(line.Int("task")) // of a worker's message; by default the one that it is in
+	if task == 0 && s.machine != nil {
+		task = s.machine.TaskOf(n).Number
+	}
 	switch line.Verb {
 	case "pool":
 		s.machine, s.now = newMachine(), time.Unix(0, 0)
@@ -70,10 +74,10 @@ func (s *scenario) play(t *testing.T, line testkit.Line) []string {
 		s.step(fromDriver(driver, n, request, nil))
 	case "submit":
 		ranks, _ := job.ParseRankSet(line.Text("ranks"))
-		s.step(fromDriver(driver, n, proto.Submit{Name: "f", Ranks: ranks, Timeout: line.Span("timeout"), Gather: line.Has("gather")}, nil))
+		s.step(fromDriver(driver, n, proto.Submit{Name: "f", Ranks: ranks, Timeout: line.Span("timeout"), Gather: line.Has("gather"), Any: line.Has("any")}, nil))
 	case "result":
 		result := proto.Result{Error: errorTexts[line.Text("error")], Kind: proto.Kind(line.Text("kind"))}
-		s.step(fromWorker(n, s.machine.TaskOf(n).Number, result, nil))
+		s.step(fromWorker(n, task, result, nil))
 	case "start":
 		replaced, _ := job.ParseRankSet(line.Text("replacing"))
 		s.start(replaced)
@@ -89,7 +93,7 @@ func (s *scenario) play(t *testing.T, line testkit.Line) []string {
 			"withdraw": fromDriver(driver, 99, proto.Withdraw{Task: uint64(n)}, nil), "cancel": fromDriver(driver, n, proto.Cancel{}, nil),
 			"ack": fromDriver(driver, n, proto.OK{}, nil), "leave": Detached{driver},
 			"full": fromDriver(driver, 0, proto.BufferFull{Task: uint64(n)}, nil),
-			"item": fromWorker(n, 77, proto.Item{Task: s.machine.TaskOf(n).Number}, nil),
+			"item": fromWorker(n, 77, proto.Item{Task: task}, nil), "overlap": fromWorker(n, task, proto.Overlap{}, nil),
 			"died": job.Died{Cause: death(n)}, "serving": job.Serving{}, "broken": job.Broken{Cause: death(0)}, "drain": job.Drain{},
 		}[line.Verb]
 		if !known {

@@ -14,7 +14,7 @@ import (
 // inside lists the ranks that have yet to finish a task.
 func (m *Machine) inside(t *task) job.RankSet {
 	return slices.DeleteFunc(slices.Clone(t.Ranks), func(rank int) bool {
-		return t.assigned && !slices.Contains(m.workers[rank].assigned, t)
+		return t.assigned && !t.overlaps[rank] && !slices.Contains(m.workers[rank].assigned, t)
 	})
 }
 
@@ -23,8 +23,9 @@ func (m *Machine) abandon(t *task, over proto.TaskOver, fate string) {
 		t.abandonedAt, t.fate = m.now, fate
 		m.failed++
 		m.trace(t, "abandoned")
-		m.after(m.FailGrace, m.failStuck)
+		m.after(m.FailGrace, func() { m.failStuck(); m.cancelOverlapping(t) })
 	}
+	t.interrupted = t.interrupted || over.Interrupt
 	over.Task, over.Why = t.number, fmt.Sprintf("task %s %s", t.Name, fate)
 	if ranks := m.inside(t); len(ranks) > 0 {
 		m.do(Abort{ranks, over})

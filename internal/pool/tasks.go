@@ -21,7 +21,8 @@ const (
 )
 
 // A task is numbered when it is submitted, and every rank runs its tasks in that order. It stays here, where it can
-// be withdrawn, until one of its ranks has nothing else to do; it is then assigned to all of them.
+// be withdrawn, until one of its ranks has nothing else to do; it is then assigned to all of them. One for
+// any rank waits in the queues of all, and goes to the first that comes to it.
 type task struct {
 	proto.Submit
 	number  uint64
@@ -31,7 +32,9 @@ type task struct {
 	timeout *timer
 
 	assigned   bool
-	streams    bool // it has sent an item
+	streams    bool         // it has sent an item
+	overlaps   map[int]bool // the ranks on which it goes on beside later tasks
+	began      time.Time    // on the rank where it last came to overlap
 	unfinished int
 	unreported int
 	results    []Send // that the driver has yet to get
@@ -41,6 +44,7 @@ type task struct {
 	barrierError *proto.Error // for a rank that enters a barrier after another has left the task
 	abandonedAt  time.Time    // when it failed on some rank, or was interrupted
 	fate         string       // which of those
+	interrupted  bool
 }
 
 // worker is one rank's share of the tasks.
@@ -144,7 +148,7 @@ func (m *Machine) check(t *task) error {
 		return fmt.Errorf("%d tasks of the pool are unfinished already", maxTasks)
 	case t.driver.tasks[t.call] != nil:
 		return proto.ErrCallInUse
-	case len(t.Ranks) == 0 || len(t.bodies) != 1 && len(t.bodies) != len(t.Ranks):
+	case len(t.Ranks) == 0 || len(t.bodies) != 1 && (t.Any || len(t.bodies) != len(t.Ranks)):
 		return fmt.Errorf("%d arguments for %d ranks", len(t.bodies), len(t.Ranks))
 	}
 	for i, rank := range t.Ranks {
@@ -186,8 +190,28 @@ func (m *Machine) lostState(t *task) error {
 }
 
 func (m *Machine) dispatch(rank int) {
-	if w := &m.workers[rank]; m.state == serving && len(w.assigned) == 0 && len(w.queued) > 0 {
-		m.assign(w.queued[0])
+	w := &m.workers[rank]
+	if m.state != serving || len(w.assigned) > 0 || len(w.queued) == 0 {
+		return
+	}
+	t := w.queued[0]
+	if !t.Any {
+		m.assign(t)
+		return
+	}
+	m.leaveQueues(t)
+	t.Any, t.Ranks, t.unfinished, t.unreported = false, job.RankSet{rank}, 1, 1
+	w.queued = slices.Insert(w.queued, 0, t)
+	m.assign(t)
+	m.dispatchAll() // it may have held back the tasks behind it
+}
+
+// dispatchAfter finds work for a rank whose turn in t is over, and for those that t has held back.
+func (m *Machine) dispatchAfter(t *task, rank int) {
+	if t.abandonedAt.IsZero() {
+		m.dispatch(rank)
+	} else {
+		m.dispatchAll()
 	}
 }
 
@@ -198,8 +222,11 @@ func (m *Machine) dispatchAll() {
 }
 
 // assign gives a task to its ranks, after their earlier tasks. It holds the task back while one of them may be
-// stuck, so that the task does not run on the others alone.
+// stuck, so that the task does not run on the others alone, and behind a task that waits for any rank to be free.
 func (m *Machine) assign(t *task) bool {
+	if t.Any {
+		return false
+	}
 	for _, rank := range t.Ranks {
 		if current := m.current(rank); current != nil && !current.abandonedAt.IsZero() {
 			return false
@@ -239,28 +266,43 @@ func (m *Machine) withdraw(r Request, call uint64) error {
 	return nil
 }
 
-func (m *Machine) unqueue(t *task) {
+func (m *Machine) leaveQueues(t *task) {
 	for _, rank := range t.Ranks {
 		m.workers[rank].queued = slices.DeleteFunc(m.workers[rank].queued, func(other *task) bool { return other == t })
 	}
+}
+
+func (m *Machine) unqueue(t *task) {
+	m.leaveQueues(t)
 	m.freeBodies(t)
 	t.unfinished = 0
 }
 
+// endTurn takes a rank out of the task that it is in.
+func (m *Machine) endTurn(rank int) {
+	w := &m.workers[rank]
+	w.assigned, w.since = slices.Delete(w.assigned, 0, 1), m.now
+	if next := m.current(rank); next != nil && !next.abandonedAt.IsZero() {
+		m.after(m.FailGrace, m.failStuck)
+	}
+}
+
 func (m *Machine) finished(r Request, result proto.Result) {
 	rank := r.Process.Rank
-	t := m.current(rank)
-	if t == nil || t.number != r.Call {
+	t := m.running(rank, r.Call)
+	if t == nil {
 		m.free(r.Body)
 		return
 	}
-	w := &m.workers[rank]
-	finished := Finished{Rank: rank, Name: t.Name, Began: w.since}
-	w.assigned, w.since = slices.Delete(w.assigned, 0, 1), m.now
-	t.unfinished--
-	if t.unfinished > 0 && t.barrierError == nil {
-		m.failBarrier(t, rank, leftTask(rank, t))
+	finished := Finished{Rank: rank, Name: t.Name, Began: m.workers[rank].since}
+	if t.overlaps[rank] {
+		delete(t.overlaps, rank)
+		finished.Began = t.began
+	} else {
+		m.endTurn(rank)
 	}
+	t.unfinished--
+	m.failBarrierOnce(t, rank)
 
 	result.Rank = rank
 	send := Send{t.driver.id, t.call, result, r.Body}
@@ -276,14 +318,7 @@ func (m *Machine) finished(r Request, result proto.Result) {
 		m.report(t, send)
 	}
 	m.do(finished)
-	if next := m.current(rank); next != nil && !next.abandonedAt.IsZero() {
-		m.after(m.FailGrace, m.failStuck)
-	}
-	if t.abandonedAt.IsZero() {
-		m.dispatch(rank)
-	} else {
-		m.dispatchAll()
-	}
+	m.dispatchAfter(t, rank)
 }
 
 func (m *Machine) reportHeldBack(t *task) {

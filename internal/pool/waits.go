@@ -30,6 +30,13 @@ func (m *Machine) failBarrier(t *task, rank int, why string) {
 	m.do(FailBarrier{t.number, *t.barrierError})
 }
 
+// failBarrierOnce releases the ranks that would wait in a barrier for one that has left.
+func (m *Machine) failBarrierOnce(t *task, rank int) {
+	if t.unfinished > 0 && t.barrierError == nil {
+		m.failBarrier(t, rank, leftTask(rank, t))
+	}
+}
+
 // AbsentPeer looks, among the ranks that a collective of this rank awaits, for one that is not in its task. One that
 // is linked says so itself when it leaves, after what it has sent; our word could overtake that.
 func (m *Machine) AbsentPeer(rank int, awaited job.RankSet, linked func(rank int) bool) (over proto.TaskOver, found bool) {

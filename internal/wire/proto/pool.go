@@ -12,7 +12,7 @@ import (
 func init() {
 	wire.Register(
 		Open{}, Pool{}, Stage{}, Submit{}, Withdraw{}, BufferFull{}, Blocking{},
-		Enlist{}, Task{}, Result{}, Item{}, Output{}, TaskOver{},
+		Enlist{}, Task{}, Overlap{}, Redirect{}, Result{}, Item{}, Output{}, TaskOver{},
 	)
 }
 
@@ -51,6 +51,7 @@ type (
 		Ranks   job.RankSet   `json:",omitempty"` // nil for all
 		Timeout time.Duration `json:",omitempty"`
 		Gather  bool          `json:",omitempty"` // the driver waits for all results, so they may come together
+		Any     bool          `json:",omitempty"` // only one of the ranks runs it: the first that is free
 	}
 	// Withdraw takes a task back, and is refused if a rank may have begun it.
 	Withdraw struct{ Task uint64 }
@@ -71,7 +72,14 @@ type (
 		StackSignal syscall.Signal
 	}
 	// Task has its number as Call.
-	Task struct{}
+	Task struct {
+		Driver uint64
+		Beside bool `json:",omitempty"` // other tasks overlap, so the worker is to Redirect its output
+	}
+	// Overlap says that the task which its Call names goes on beside later ones. It has no reply.
+	Overlap struct{}
+	// Redirect has the agent send what the rank prints from now on to this driver.
+	Redirect struct{ Driver uint64 }
 	// Result ends a rank's part in the task that its Call names.
 	Result struct {
 		Rank  int
