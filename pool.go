@@ -21,7 +21,7 @@ import (
 // Pool is a gang of warm workers, each a copy of this program, that keep their state between tasks. It is safe for
 // concurrent use. What a task prints appears, labelled, on this process's stdout and stderr.
 //
-// A worker that dies breaks the pool: calls fail with a [RankDiedError] until [Pool.Restart].
+// When a worker dies, the calls that need it fail with a [RankDiedError] until [Pool.Repair] or [Pool.Restart].
 type Pool struct {
 	*driver
 	ranks  []int // on which tasks run
@@ -132,12 +132,19 @@ func (p *Pool) open(ctx context.Context, session *client.Session, size int) (*Po
 // Size is the number of ranks that tasks run on.
 func (p *Pool) Size() int { return len(p.ranks) }
 
-// On returns a view of the same pool whose tasks run on these ranks only. Results stay in rank order. Restart, Close
-// and Abort on a view act on the whole pool.
+// On returns a view of the same pool whose tasks run on these ranks only. Results stay in rank order. Repair,
+// Restart, Close and Abort on a view act on the whole pool.
 func (p *Pool) On(ranks ...int) *Pool {
 	view := *p
 	view.ranks = append([]int{}, slices.Compact(slices.Sorted(slices.Values(ranks)))...)
 	return &view
+}
+
+// Repair replaces the workers that are dead or stuck, and returns their ranks. The others keep their state. If any is
+// replaced, the store is emptied, and groups other than the world must be made again. It waits for the running tasks.
+func (p *Pool) Repair(ctx context.Context) (replaced []int, err error) {
+	opened, err := client.Ask[proto.Pool](ctx, p.session, proto.Open{Worker: p.worker, Runtime: buildName(), Repair: true})
+	return opened.Replaced, publicError(err)
 }
 
 // Restart replaces the workers with fresh ones, however stuck they are. Unfinished tasks fail, and all state is lost.

@@ -71,27 +71,35 @@ func work() error {
 	if err != nil {
 		return err
 	}
+	noRecovery.Store(true)
 	all.owner = false // a task cannot close it
 	w := &worker{all: all, world: all.group.World, interrupted: map[uint64]error{}}
 	w.ownDir, _ = os.Getwd()
 	session, tasks := w.world.Session, make(chan wire.Frame, 1)
 	w.world.Handle(func(f wire.Frame) {
 		switch m := f.Message.(type) {
-		case proto.Task:
+		case proto.Task, proto.Reset:
 			tasks <- f
 		case proto.TaskOver:
 			w.over(m)
 		}
 	})
-	session.Send(wire.Frame{Message: proto.Enlist{Runtime: buildName()}})
+	enlist := wire.Frame{Message: proto.Enlist{Runtime: buildName()}}
+	session.Send(enlist)
 	for {
 		select {
 		case f := <-tasks:
+			if reset, ok := f.Message.(proto.Reset); ok {
+				w.world.Reset()
+				beginAttempt(reset.Attempt)
+				session.Send(enlist)
+				continue
+			}
 			var result proto.Result
 			w.world.BeginTask(f.Call)
 			body, err := w.run(f)
 			if err != nil {
-				result.Error = cmp.Or(abridge(err.Error()), "an error without a message")
+				result.Error, result.Kind = describe(err), secondaryKind(err)
 			}
 			session.Send(wire.Frame{Message: result, Call: f.Call, Body: body})
 			body.Release()
@@ -102,9 +110,10 @@ func work() error {
 	}
 }
 
-// abridge keeps the two ends of an error that would not fit in a message.
-func abridge(text string) string {
+// describe gives an error's text, or its two ends if it would not fit in a message.
+func describe(err error) string {
 	const half = 512 << 10
+	text := cmp.Or(err.Error(), "an error without a message")
 	if len(text) <= 2*half {
 		return text
 	}

@@ -81,6 +81,16 @@ func (h *worldRef) release() {
 	}
 }
 
+// releaseAll ends every share in a world, so that the next Init finds a fresh one.
+func releaseAll() {
+	worlds.Lock()
+	refs := slices.Clone(worlds.refs)
+	worlds.Unlock()
+	for _, ref := range refs {
+		ref.release()
+	}
+}
+
 // share is Init without the links, which a worker may never need.
 func share(ctx context.Context) (*Group, error) {
 	select {

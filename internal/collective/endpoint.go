@@ -65,6 +65,7 @@ type Endpoint struct {
 	epoch       atomic.Uint64
 	abortsBelow atomic.Uint64 // no epoch from here on is in aborts
 	closed      atomic.Bool
+	dissolved   atomic.Pointer[dissolution]
 
 	ctx            context.Context // ends the goroutines below
 	cancel         context.CancelFunc
@@ -141,6 +142,17 @@ func (e *Endpoint) Fail(rank int, cause error) {
 	}
 }
 
+type dissolution struct {
+	rank  int
+	cause error
+}
+
+// Dissolve fails every call, in progress or later and in whichever group, as one that has lost this rank.
+func (e *Endpoint) Dissolve(rank int, cause error) {
+	e.dissolved.CompareAndSwap(nil, &dissolution{rank, cause})
+	e.wake(nil)
+}
+
 // BeginEpoch starts task n, which must be later than any before it. Every group works again, and calls match only
 // calls of the same task. It does no I/O.
 func (e *Endpoint) BeginEpoch(n uint64) { e.advance(2 * n) }
@@ -207,7 +219,7 @@ func (e *Endpoint) linger() {
 	const limit = 5 * time.Second
 	start := time.Now()
 	for _, l := range e.links {
-		for l != nil && l.delivering() && time.Since(start) < limit {
+		for l != nil && e.dissolved.Load() == nil && l.delivering() && time.Since(start) < limit {
 			time.Sleep(time.Millisecond)
 		}
 	}

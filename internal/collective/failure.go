@@ -26,7 +26,7 @@ func (c *call) interrupted() bool {
 			return true
 		}
 	}
-	return e.closed.Load() || e.epoch.Load() != epoch || c.ctx.Err() != nil
+	return e.closed.Load() || e.dissolved.Load() != nil || e.epoch.Load() != epoch || c.ctx.Err() != nil
 }
 
 // interruption explains why interrupted is true.
@@ -36,9 +36,12 @@ func (c *call) interruption() *Error {
 		return f.err
 	}
 	aborted, cause := e.aborted(epoch)
+	dissolved := e.dissolved.Load()
 	switch {
 	case e.closed.Load():
 		return c.errorf(Closed, []int{me}, nil, "rank %d has closed its groups", me)
+	case dissolved != nil:
+		return c.gone(dissolved.rank, dissolved.cause)
 	case aborted:
 		return c.errorf(Aborted, nil, cause, "the task failed: %v", cause)
 	case c.ctx.Err() == nil:
@@ -116,9 +119,9 @@ func (c *call) needs(l *link) bool {
 
 // firstLost picks the rank to blame for a peer that is gone. A peer that never sent a frame may itself have failed on
 // losing another rank, with no link on which to say so. The member that was first reported lost is then blamed.
-func (c *call) firstLost(l *link, cause error) (*link, error) {
+func (c *call) firstLost(l *link, cause error) (int, error) {
 	if c.number == 0 || !l.silent() {
-		return l, cause
+		return l.rank, cause
 	}
 	var first *loss
 	for _, member := range c.watched {
@@ -126,7 +129,7 @@ func (c *call) firstLost(l *link, cause error) (*link, error) {
 			first, l, cause = lost, member, lost.cause
 		}
 	}
-	return l, cause
+	return l.rank, cause
 }
 
 func (c *call) errorf(reason Reason, ranks []int, cause error, format string, args ...any) *Error {
@@ -134,14 +137,14 @@ func (c *call) errorf(reason Reason, ranks []int, cause error, format string, ar
 }
 
 // gone and movedOn say "lost rank", by which a job's verdict tells victims from the culprit.
-func (c *call) gone(l *link, cause error) *Error {
+func (c *call) gone(rank int, cause error) *Error {
 	if cause == nil || cause == io.EOF {
-		return c.errorf(Gone, []int{l.rank}, nil, "lost rank %d, which has died or left", l.rank)
+		return c.errorf(Gone, []int{rank}, nil, "lost rank %d, which has died or left", rank)
 	}
-	if strings.HasPrefix(cause.Error(), fmt.Sprintf("lost rank %d,", l.rank)) {
-		return c.errorf(Gone, []int{l.rank}, cause, "%v", cause)
+	if strings.HasPrefix(cause.Error(), fmt.Sprintf("lost rank %d,", rank)) {
+		return c.errorf(Gone, []int{rank}, cause, "%v", cause)
 	}
-	return c.errorf(Gone, []int{l.rank}, cause, "lost rank %d: %v", l.rank, cause)
+	return c.errorf(Gone, []int{rank}, cause, "lost rank %d: %v", rank, cause)
 }
 
 func (c *call) movedOn(rank int) *Error {

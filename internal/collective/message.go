@@ -82,7 +82,7 @@ func (c *call) message(ctx context.Context, g *Group, a *arguments, tag int64, b
 		// It may wait for long beside other calls, and should not be woken by all their traffic.
 		c.header.Kind, c.watched = frame.Message, peer
 	} else if lost := l.lost.Load(); lost != nil {
-		return c.fail(c.gone(l, lost.cause))
+		return c.fail(c.gone(l.rank, lost.cause))
 	}
 	l.connect()
 

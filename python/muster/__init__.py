@@ -9,6 +9,8 @@ if TYPE_CHECKING:
     from muster._group.group import Group, group, mesh, world
     from muster._pool.pool import Pool
     from muster._pool.stream import Stream
+    from muster._recovery.catch_up import catch_up
+    from muster._recovery.recoverable import recoverable
 
 __all__ = [
     "Error",
@@ -19,11 +21,13 @@ __all__ = [
     "TaskError",
     "Timeout",
     "barrier",
+    "catch_up",
     "group",
     "heartbeat",
     "init",
     "mesh",
     "rank",
+    "recoverable",
     "release",
     "split_mpi_env",
     "state",
@@ -34,6 +38,7 @@ __all__ = [
 # Names that are imported on first use, since most workers never need them.
 _LAZY = {"Pool": "muster._pool.pool", "Stream": "muster._pool.stream"}
 _LAZY |= dict.fromkeys(["Group", "group", "mesh", "world"], "muster._group.group")
+_LAZY |= {"catch_up": "muster._recovery.catch_up", "recoverable": "muster._recovery.recoverable"}
 
 if not TYPE_CHECKING:
 

@@ -7,10 +7,11 @@ import faulthandler
 import os
 import signal
 import sys
+import time
 from types import GeneratorType
 
 from muster import _job
-from muster._errors import Error
+from muster._errors import Error, describe, secondary_kind
 from muster._pool import payload
 from muster._pool.task import Unpacker, runtime
 from muster._wire import Body, Connection, Frame, Shared, message
@@ -25,7 +26,6 @@ __all__: list[str] = []  # it is a program
 _INTERRUPT = signal.SIGRTMAX - 2
 _DUMP_STACKS = signal.SIGRTMAX - 3
 _MAX_RECOVERIES = 100  # in a row
-_MAX_TRACEBACK = 64 << 10
 
 
 class _Interrupted(KeyboardInterrupt):
@@ -43,6 +43,7 @@ class _Worker:
         self._task = 0  # the latest
         self._running = 0  # the task, while it may be interrupted
         self._interrupted: dict[int, str] = {}
+        self._waking = _thread.allocate_lock()  # keeps a late wake-up from the groups that follow a repair
 
     def serve(self) -> None:
         signal.signal(_INTERRUPT, lambda *_: self._raise_if_interrupted())
@@ -87,9 +88,25 @@ class _Worker:
                 frame = self._tasks.receive()
             except Error:
                 return
-            if frame.name == b"Task":  # else it answers an item whose wait was interrupted
+            if frame.name == b"Task":  # other frames may answer an item whose wait was interrupted
                 self._serve_task(frame)
+            elif frame.name == b"Reset":
+                self._reset(frame.fields()["Attempt"])
             del frame  # frees the task's shared memory
+
+    def _reset(self, attempt: int) -> None:
+        from muster._recovery import groups
+
+        with self._waking:
+            try:
+                groups.drop()
+            except Exception:  # the repair must not wait for a worker that will never enlist
+                import traceback
+
+                traceback.print_exc()
+                os._exit(1)
+        groups.begin_attempt(attempt)
+        self._tasks.send(message("Enlist", Runtime=runtime(), StackSignal=_DUMP_STACKS))
 
     def _serve_task(self, task: Frame) -> None:
         self._task = task.call
@@ -152,12 +169,25 @@ class _Worker:
         try:
             while True:
                 frame = control.receive()
-                if frame.name == b"TaskOver" and (over := frame.fields())["Interrupt"]:
+                over = frame.fields() if frame.name == b"TaskOver" else {}
+                if over.get("Died") and "torch" in sys.modules:
+                    _thread.start_new_thread(self._wake, (over["Task"],))
+                if over.get("Interrupt"):
                     self._interrupted[over["Task"]] = over["Why"]
                     if self._running == over["Task"]:
                         signal.pthread_kill(self._main, _INTERRUPT)
         except Error:
             pass
+
+    def _wake(self, task: int) -> None:
+        """Free a task that has lost a rank from torch's groups. Those of a task that ends by itself are spared."""
+        from muster._recovery import groups
+
+        while self._task < task or _job.task == task:
+            time.sleep(groups.WAKE_SECONDS)
+            with self._waking:
+                if _job.task == task:
+                    groups.wake()
 
 
 def _announce(task: int) -> None:
@@ -167,26 +197,14 @@ def _announce(task: int) -> None:
 
 
 def _failure(error: BaseException) -> tuple[bytes, Body]:
-    import traceback
-
     frames = error.__traceback__
     while frames and frames.tb_next and frames.tb_frame.f_code.co_filename == __file__:
         frames = frames.tb_next
-    text = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
-    if len(text) > _MAX_TRACEBACK:
-        first_line = traceback.format_exception_only(type(error), error)[0][:200].partition("\n")[0]
-        at = max(0, text.rfind(first_line))
-        text = _abridge(text[:at]) + _abridge(text[at:])
     try:
         body = payload.pack(error)
     except Exception:  # the text will have to do
         body = b""
-    return message("Result", Error=text), body
-
-
-def _abridge(half: str) -> str:
-    kept = _MAX_TRACEBACK // 4
-    return half if len(half) <= 2 * kept else f"{half[:kept]}\n...\n{half[-kept:]}"
+    return message("Result", Error=describe(error, frames), Kind=secondary_kind(error)), body
 
 
 def main() -> None:

@@ -66,6 +66,9 @@ func (w *World) open(ctx context.Context) (*collective.Endpoint, error) {
 	for _, rank := range w.lossOrder {
 		endpoint.Fail(rank, w.gone[rank])
 	}
+	if w.dissolved != nil {
+		endpoint.Dissolve(w.dissolved.Rank, *w.dissolved)
+	}
 	w.endpoint = endpoint
 	return endpoint, nil
 }

@@ -12,7 +12,7 @@ import (
 )
 
 // Explain gives the error of a group's call the form that the job's own errors have, so that Go and Python each
-// have one kind to translate: where a rank is gone or time ran out, the result wraps a [proto.Error].
+// have one kind to translate: where a rank is gone, a task is over or time ran out, the result wraps a [proto.Error].
 func (w *World) Explain(err error) error {
 	failure, ok := errors.AsType[*collective.Error](err)
 	if !ok {
@@ -29,6 +29,8 @@ func (w *World) Explain(err error) error {
 			return departure
 		}
 		return explained{err, proto.Error{Kind: proto.KindRankDied, Rank: rank, ExitCode: departure.ExitCode}}
+	case collective.Aborted, collective.MovedOn:
+		return explained{err, proto.Error{Kind: proto.KindAborted}}
 	case collective.Timeout:
 		return explained{err, proto.Error{Kind: proto.KindTimeout, Ranks: failure.Ranks}}
 	case collective.Closed:

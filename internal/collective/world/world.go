@@ -34,12 +34,13 @@ type World struct {
 	opened   int64          // how many endpoints this rank has had, counting ours; belongs to the token's holder
 
 	mu        sync.Mutex
-	endpoint  *collective.Endpoint // nil until a collective needs it; the next five fields are replayed to it
+	endpoint  *collective.Endpoint // nil until a collective needs it; the next six fields are replayed to it
 	task      uint64
 	taskOver  bool
 	aborts    map[uint64]error
 	gone      map[int]proto.Error
-	lossOrder []int // the first is blamed
+	lossOrder []int        // the first is blamed
+	dissolved *proto.Error // the cause of a recovery, which ends this world
 	named     map[string]*Group
 	unasked   func(wire.Frame)
 	closed    bool
@@ -143,6 +144,10 @@ func (w *World) handleFrame(f wire.Frame) {
 		}
 	case proto.TaskOver:
 		w.abort(m.Task, errors.New(m.Why))
+	case proto.Interrupt:
+		w.dissolve(m.Cause)
+	case proto.Reset:
+		w.forgetLosses()
 	}
 	w.mu.Lock()
 	unasked := w.unasked

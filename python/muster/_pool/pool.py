@@ -30,7 +30,7 @@ class Pool:
     With `warm`, workers are forked from a parent that has imported the packages which this process has so far.
 
     A task is any callable that cloudpickle can send. Every rank runs its tasks in the same order, one at a time.
-    A worker that dies breaks the pool: calls raise `RankDied` until `restart`.
+    When a worker dies, the calls that need it raise `RankDied` until `repair` or `restart`.
     """
 
     __module__ = "muster"
@@ -61,7 +61,7 @@ class Pool:
     def options(self, *, ranks: Iterable[int] | None = None, timeout: float | None = None) -> Pool:
         """A view whose tasks run on `ranks` only, and are interrupted `timeout` seconds after they were submitted.
 
-        `restart`, `shutdown` and `abort` on a view act on the whole pool.
+        `repair`, `restart`, `shutdown` and `abort` on a view act on the whole pool.
         """
         chosen = self._ranks if ranks is None else sorted(set(map(operator.index, ranks)))
         if not chosen or chosen[0] < 0 or chosen[-1] >= self._session.size:
@@ -107,6 +107,13 @@ class Pool:
             self._start(call, [self._pack(function, args, kwargs, streams=True)])
 
         return Stream(self._session.driver, call, submit, self)
+
+    def repair(self) -> list[int]:
+        """Replace the workers that are dead or stuck, and return their ranks. The others keep their state.
+
+        If any is replaced, all get fresh groups, torch's too, and an empty store. It waits for the running tasks.
+        """
+        return self._session.open(repair=True)
 
     def restart(self) -> None:
         """Replace the workers with fresh ones, however stuck they are. Unfinished tasks fail, and all state is lost."""

@@ -55,14 +55,16 @@ class Session:
             self.abort()
             raise
 
-    def open(self, restart: bool = False) -> None:
+    def open(self, restart: bool = False, repair: bool = False) -> list[int]:
+        """Returns the ranks that a repair has replaced."""
         args = [sys.executable, "-c", _BOOTSTRAP, *map(str, sys.path)]
         worker = {"args": _encode(args), "env": _encode(self._env)}
-        header = message("Open", Worker=worker, Runtime=runtime(), Size=self.size, Restart=restart)
+        header = message("Open", Worker=worker, Runtime=runtime(), Size=self.size, Restart=restart, Repair=repair)
         [(pool, _)] = self.driver.request(header).wait()
         self.size = pool["Size"]
-        if pool["EnvIgnored"]:
+        if pool["EnvIgnored"] and not repair:
             warnings.warn("the pool's workers were warm already, so they get env= only on restart()", stacklevel=4)
+        return list(pool.get("Replaced") or ())
 
     def shutdown(self, wait: bool) -> None:
         if self._pid != os.getpid() or self not in _sessions:
