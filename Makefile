@@ -70,6 +70,7 @@ bench: build $(VENV)/.ready
 	@$(VENV)/bin/python bench/collectives.py
 	@$(VENV)/bin/python bench/python_collectives.py
 	@$(VENV)/bin/python bench/store.py
+	@$(VENV)/bin/python bench/recovery.py
 	@go run ./bench/scale
 
 clean:

@@ -181,6 +181,29 @@ func TestADeadWorkerBreaksThePoolUntilRestart(t *testing.T) {
 	}
 }
 
+var meet = muster.Register("meet", func(ctx context.Context, g *muster.Group, _ nothing) (int, error) {
+	notes = append(notes, 0)
+	return len(notes), g.Barrier(ctx)
+})
+
+func TestRepairReplacesOnlyTheDeadWorker(t *testing.T) {
+	ctx, pool := startPool(t, 3)
+	for round := 1; round <= 3; round++ {
+		if got, err := meet.Call(ctx, pool, nothing{}); !slices.Equal(got, []int{round, 1, round}) {
+			t.Fatalf("in round %d, got %v, %v", round, got, err)
+		}
+		if _, err := misbehave.Call(ctx, pool, "exit"); err == nil {
+			t.Fatal("the task succeeded")
+		}
+		if _, err := pid.Call(ctx, pool.On(0, 2), nothing{}); err != nil {
+			t.Fatal(err)
+		}
+		if replaced, err := pool.Repair(ctx); !slices.Equal(replaced, []int{1}) {
+			t.Fatalf("replaced %v, %v", replaced, err)
+		}
+	}
+}
+
 func TestLargeArgumentsAreEachWorkersOwn(t *testing.T) {
 	ctx, pool := startPool(t, 2)
 	data := bytes.Repeat([]byte("muster"), 1<<20)

@@ -60,7 +60,7 @@ func Recoverable(ctx context.Context, f func(ctx context.Context, world *Group) 
 		if err != nil || !outcome.Again {
 			return cmp.Or(failure, publicError(err))
 		}
-		releaseAll()
+		leaveWorlds()
 	}
 }
 

@@ -81,8 +81,8 @@ func (h *worldRef) release() {
 	}
 }
 
-// releaseAll ends every share in a world, so that the next Init finds a fresh one.
-func releaseAll() {
+// leaveWorlds ends every share in a world, so that the next Init finds a fresh one.
+func leaveWorlds() {
 	worlds.Lock()
 	refs := slices.Clone(worlds.refs)
 	worlds.Unlock()

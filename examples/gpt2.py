@@ -7,11 +7,13 @@
 
 This program is the driver. Each rank of its pool loads a share of the attention heads, of the MLP's columns and of the
 vocabulary, and keeps it from prompt to prompt. Two allreduces in each layer add up the ranks' parts.
+Kill a worker, and the text goes on: a new one loads that share, and the others keep theirs.
 """
 
 import argparse
 import json
 import os
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -129,6 +131,22 @@ def generate(tokens: list[int], count: int):
             yield tokens[0]
 
 
+def complete(pool: muster.Pool, model: str, tokens: list[int], count: int):
+    """Give `count` more tokens, though workers die."""
+    tokens, end = list(tokens), len(tokens) + count
+    while True:
+        try:
+            for _, token in pool.stream(generate, tokens, end - len(tokens)):
+                tokens.append(token)
+                yield token
+            return
+        except muster.RankDied as error:
+            replaced = pool.repair()
+            print(f"\n{error}\nreloading ranks {replaced}", file=sys.stderr)
+            if replaced:
+                pool.options(ranks=replaced).submit_sync(load, model)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("prompts", nargs="*", default=["The meaning of life is", "Once upon a time"])
@@ -146,9 +164,8 @@ def main() -> None:
         for prompt in args.prompts:
             print(prompt, end="", flush=True)
             text = DecodeStream(skip_special_tokens=False)  # a character may span tokens
-            for _, token in pool.stream(
-                generate, tokenizer.encode(prompt).ids or [config["bos_token_id"]], args.tokens
-            ):
+            tokens = tokenizer.encode(prompt).ids or [config["bos_token_id"]]
+            for token in complete(pool, args.model, tokens, args.tokens):
                 print(text.step(tokenizer, token) or "", end="", flush=True)
             print()
 

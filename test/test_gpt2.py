@@ -1,6 +1,9 @@
 """The GPT-2 example, against the transformers library."""
 
+import os
+import signal
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -38,6 +41,14 @@ def example():
 @pytest.mark.parametrize("size", [1, 2])
 def test_as_a_plain_program(muster, example, expected, size):
     assert muster.spawn(*example, "-n", size).wait().stdout == expected
+
+
+def test_a_killed_worker_reloads_only_its_shard(muster, example, expected):
+    driver = muster.spawn(*example, "-n", 3)
+    driver.expect(f"{PROMPTS[0]}.")
+    [worker] = [pid for pid in muster.processes() if b"\0RANK=1\0" in Path(f"/proc/{pid}/environ").read_bytes()]
+    os.kill(worker, signal.SIGKILL)
+    assert driver.wait().stdout == expected and "reloading ranks [1]" in driver.stderr
 
 
 def test_under_drive(muster, example, expected):

@@ -122,8 +122,9 @@ type (
 	Resume struct{}
 	// Admit ranks to their recoverable function. With Plain, no recovery can follow.
 	Admit struct {
-		Ranks RankSet
-		Plain bool
+		Ranks     RankSet
+		Plain     bool
+		Recovered bool // this ends a recovery
 	}
 	// Release ranks that wait before or after that function. With Again, they are to call it again.
 	Release struct {

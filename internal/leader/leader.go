@@ -173,7 +173,7 @@ func (l *Leader) act(action job.Action) {
 	case job.Resume:
 		l.resume()
 	case job.Admit:
-		l.answerHeld(a.Ranks, proto.Entered{Attempt: l.attempt.view.Attempt, Plain: a.Plain}, nil)
+		l.answerHeld(a.Ranks, proto.Entered{Attempt: l.attempt.view.Attempt, Plain: a.Plain, Recovered: a.Recovered}, nil)
 	case job.Release:
 		l.answerHeld(a.Ranks, errNoRecovery, proto.Outcome{Again: a.Again})
 	case job.Serving, job.Died, job.Broken, job.Drain:

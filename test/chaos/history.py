@@ -4,6 +4,7 @@ The programs write to a journal, which is one pipe, so their notes are in one or
 `KIND WHO ATTEMPT TEXT`, where WHO is a rank's number, or d0 or d1 for a driver.
 
     start    muster is about to be run; TEXT is the pid of a bystander
+    begin    the rank begins its work in an attempt; TEXT is its pid
     step     the rank has printed its line number TEXT
     term     it got SIGTERM
     crash    it fails on purpose; TEXT is its pid
@@ -12,6 +13,7 @@ The programs write to a journal, which is one pipe, so their notes are in one or
     task     a worker begins the task TEXT, such as d0.7
     result   a driver has the results of a task: its name, and how many tasks each worker had run before
     restart  a driver calls restart()
+    repair   a driver calls repair()
     done     it has reached its end
 """
 

@@ -1,7 +1,7 @@
 """What a seed stands for: a job, and the faults that befall it."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 SCENARIOS = {
     "run shell": 4,
@@ -77,10 +77,11 @@ class Plan:
     crash: tuple[int, int] | None  # this rank fails by itself at this step of the first attempt
     restart_at: int | None  # the first driver calls restart() after this many rounds
     faults: tuple[Fault, ...]
+    in_place: bool  # ranks work in a recoverable function, and drivers repair their pool
 
     @property
     def scenario(self):
-        return f"{self.command} {self.program}{' with restarts' if self.restarts else ''}"
+        return f"{self.command} {self.program}{' with restarts' if self.restarts else ''}{' in place' * self.in_place}"
 
     @property
     def hosts(self):
@@ -137,7 +138,7 @@ def make(seed):
     if any(f.kind == "freeze driver" for f in faults):
         # muster rightly waits for a driver that is stopped, until its user loses patience.
         faults.append(Fault("term", "launcher" if ssh else "agent", 0, "start", delay=0.5))
-    return Plan(
+    plan = Plan(
         seed=seed,
         command=command,
         program=program,
@@ -151,4 +152,6 @@ def make(seed):
         crash=crash,
         restart_at=r.randint(1, 5) if command != "run" and r.random() < 0.25 else None,
         faults=tuple(faults),
+        in_place=program != "shell" and r.random() < 0.6,
     )
+    return replace(plan, restarts=r.choice([1, 2, 3])) if plan.in_place and command == "run" else plan

@@ -1,4 +1,4 @@
-"""Holds a history to muster's six promises. Each check yields what it finds broken."""
+"""Holds a history to muster's promises. Each check yields what it finds broken."""
 
 import collections
 import itertools
@@ -24,6 +24,7 @@ def check(history):
         output_is_whole,
         tasks_are_in_order,
         secret_is_kept,
+        survivors_are_kept,
     )
     return [type(found)(f"{n}: {found}") for n, promise in enumerate(promises, 1) for found in promise(history)]
 
@@ -209,3 +210,15 @@ def secret_is_kept(history):
     for stranger in history.started("stranger"):
         if not re.match(b"refused:|unanswered:", stranger.stdout):
             yield f"a client with a wrong secret was not refused: {(stranger.stdout + stranger.stderr).decode()}"
+
+
+def survivors_are_kept(history):
+    """Where one rank's death amid the work is all that happens, no other process is replaced."""
+    plan, kills = history.plan, [hit for hit in history.struck("kill", "rank") if hit.fault.moment == "work"]
+    dead = [str(hit.fault.index) for hit in kills if not hit.late]
+    dead += [note.who for note in history.noted("crash") if plan.crash[1] > 0]
+    alone = len(dead) == 1 == len(history.hits) + len(history.noted("crash"))
+    if plan.in_place and alone and not history.noted("restart"):
+        processes = collections.Counter(who for who, _ in {(note.who, note.text) for note in history.noted("begin")})
+        if replaced := sorted(who for who, count in processes.items() if count > 1 and who not in dead):
+            yield Slow(f"ranks {replaced} were replaced, though only rank {dead[0]} died")

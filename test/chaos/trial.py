@@ -132,6 +132,7 @@ class Trial(Loop):
             "CHAOS_FILL": "x" * plan.width,
             "CHAOS_CRASH": "{}.0.{}".format(*plan.crash) if plan.crash else "",
             "CHAOS_STUBBORN": "1" * plan.stubborn,
+            "CHAOS_IN_PLACE": "1" * plan.in_place,
             "CHAOS_RESTART_AT": str(plan.restart_at),
         }
         child = subprocess.Popen(

@@ -243,5 +243,5 @@ func (m *Machine) becomeRecovered(r *role) {
 	m.become(r, running)
 	r.calls.moveAll(r.view.Ranks(), inside)
 	m.do(job.Resume{})
-	m.do(job.Admit{Ranks: r.view.Ranks(), Plain: r.view.Attempt >= r.MaxRestarts})
+	m.do(job.Admit{Ranks: r.view.Ranks(), Plain: r.view.Attempt >= r.MaxRestarts, Recovered: true})
 }

@@ -15,8 +15,9 @@ type (
 	// Enter comes before each call. The reply is Entered, which in a recovery waits until every rank has come.
 	Enter   struct{}
 	Entered struct {
-		Attempt int
-		Plain   bool // no recovery can follow, so the rank just calls the function, and sends no Leave
+		Attempt   int
+		Plain     bool // no recovery can follow, so the rank just calls the function, and sends no Leave
+		Recovered bool // this ends a recovery, so a rank that enters for the first time is a replacement
 	}
 	// Leave comes after each call. The reply is an Outcome. Without an Error, it waits until every rank has returned.
 	Leave struct {

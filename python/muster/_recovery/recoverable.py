@@ -91,7 +91,7 @@ class _Leader:
     def enter(self) -> bool:
         """Wait for the attempt to begin, and return whether a recovery can follow it."""
         entered = self._ask(b"Enter")
-        progress.enter(entered.get("Recovered", False))
+        progress.enter(entered["Recovered"])
         if entered["Attempt"] != _job.membership().attempt:
             groups.begin_attempt(entered["Attempt"])
         if not entered["Plain"] and os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING") == "1":

@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from muster import _job
 from muster._errors import Error
 from muster._group.group import Group
 from muster._recovery.progress import StateLost
@@ -112,7 +113,7 @@ def _outline(value: Any, leaves: list[Any]) -> Any:
     if _is_stateful(value):
         return _Stateful(_outline(value.state_dict(), leaves))
     if isinstance(value, dict):
-        outline = copy.copy(value)  # of the same type
+        outline = {} if value is _job.state else copy.copy(value)  # of the same type; `state` is its own copy
         for key, item in value.items():
             outline[key] = _outline(item, leaves)
         return outline

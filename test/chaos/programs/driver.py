@@ -1,4 +1,4 @@
-"""driver.py NAME [JOB]: sends rounds of numbered tasks, and restarts the pool when it breaks."""
+"""driver.py NAME [JOB]: sends rounds of numbered tasks, and restarts or repairs the pool when it breaks."""
 
 import itertools
 import os
@@ -15,10 +15,11 @@ def note(kind, who, attempt, text=""):
 
 def work(task, meet):
     rank, attempt = muster.rank(), int(os.environ["MUSTER_ATTEMPT"])
-    step = muster.state["steps"] = muster.state.get("steps", -1) + 1
+    step = muster.state[attempt] = muster.state.get(attempt, -1) + 1
     name = f"{rank}.{attempt}.{step}"
     note("task", rank, attempt, task)
     if step == 0:
+        note("begin", rank, attempt, os.getpid())
         silent = [(os.POSIX_SPAWN_CLOSE, 1), (os.POSIX_SPAWN_CLOSE, 2)]
         os.posix_spawnp("sleep", ["sleep", "600"], os.environ, setsid=True, file_actions=silent)
     if name == os.environ["CHAOS_CRASH"]:
@@ -51,6 +52,10 @@ def drive(me, job=None):
         note("restart", me, 0)
         pool.restart()
 
+    def repair():
+        note("repair", me, 0)
+        pool.repair()
+
     pool = persist(lambda: muster.Pool(job=job))
     for number in itertools.count():
         if os.path.exists("finish"):
@@ -65,7 +70,7 @@ def drive(me, job=None):
         except muster.Error as error:
             failed(error)
             if isinstance(error, muster.RankDied) or "restarted" not in str(error):
-                persist(restart)
+                persist(repair if os.environ["CHAOS_IN_PLACE"] else restart)
         time.sleep(
             0.01 if number < 3 else 0.15 if me == "d0" else 0.35
         )  # so that one is often idle while the other acts

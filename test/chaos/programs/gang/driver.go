@@ -25,20 +25,20 @@ type result struct {
 // The drivers' pauses differ, so that one is often idle while the other acts.
 var pauses = map[string]time.Duration{"d0": 150 * time.Millisecond, "d1": 350 * time.Millisecond}
 
-var steps int
+var steps = map[string]int{} // by attempt
 
 var work = muster.Register("work", func(ctx context.Context, g *muster.Group, o order) (_ result, err error) {
-	step := steps
-	steps++
-	note("task", rank, attempt, o.Task)
+	step := steps[attempt()]
+	steps[attempt()]++
+	note("task", rank, attempt(), o.Task)
 	takeStep(step)
 	if o.Meet {
 		_, err = sum(ctx, g, step, false)
 	}
-	return result{attempt, step}, err
+	return result{attempt(), step}, err
 })
 
-// drive sends rounds of numbered tasks, and restarts the pool when it breaks.
+// drive sends rounds of numbered tasks, and restarts or repairs the pool when it breaks.
 func drive(me, job string) {
 	ctx := context.Background()
 	var pool *muster.Pool
@@ -56,6 +56,14 @@ func drive(me, job string) {
 		note("restart", me, 0, "")
 		return pool.Restart(ctx)
 	}
+	mend := restart
+	if inPlace {
+		mend = func() error {
+			note("repair", me, 0, "")
+			_, err := pool.Repair(ctx)
+			return err
+		}
+	}
 	persist(func() (err error) {
 		if job == "" {
 			pool, err = muster.NewPool(ctx, 0)
@@ -71,7 +79,7 @@ func drive(me, job string) {
 		if err := round(ctx, pool, me, number); err != nil {
 			note("error", me, 0, err)
 			if _, died := errors.AsType[*muster.RankDiedError](err); died || !strings.Contains(err.Error(), "restarted") {
-				persist(restart)
+				persist(mend)
 			}
 		}
 		pace(number, 3, pauses[me])

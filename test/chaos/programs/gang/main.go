@@ -16,7 +16,9 @@ import (
 // lastMoments makes the end of a job last long enough for a fault to strike in it.
 const lastMoments = 30 * time.Millisecond
 
-var rank, attempt = os.Getenv("RANK"), os.Getenv("MUSTER_ATTEMPT")
+var rank, inPlace = os.Getenv("RANK"), os.Getenv("CHAOS_IN_PLACE") != ""
+
+func attempt() string { return os.Getenv("MUSTER_ATTEMPT") }
 
 func main() {
 	muster.Main()
@@ -42,13 +44,14 @@ func note(kind, who string, attempt, text any) {
 // takeStep prints a rank's numbered line, unless the rank is to crash here.
 func takeStep(step int) {
 	if step == 0 {
+		note("begin", rank, attempt(), os.Getpid())
 		daemon := exec.Command("sleep", "600")
 		daemon.SysProcAttr = &syscall.SysProcAttr{Setsid: true}
 		daemon.Start()
 	}
-	name := fmt.Sprintf("%s.%s.%d", rank, attempt, step)
+	name := fmt.Sprintf("%s.%s.%d", rank, attempt(), step)
 	if name == os.Getenv("CHAOS_CRASH") {
-		note("crash", rank, attempt, os.Getpid())
+		note("crash", rank, attempt(), os.Getpid())
 		fmt.Fprintln(os.Stderr, "last words of rank", rank)
 		os.Exit(7)
 	}
@@ -57,7 +60,7 @@ func takeStep(step int) {
 		time.Sleep(40 * time.Millisecond) // muster shows the start of a line after 30 ms
 	}
 	fmt.Println(" " + name)
-	note("step", rank, attempt, step)
+	note("step", rank, attempt(), step)
 }
 
 // pace spares the CPU in a job that goes on for long.

@@ -18,29 +18,42 @@ func runRank() {
 	signal.Notify(terms, syscall.SIGTERM)
 	go func() {
 		<-terms
-		note("term", rank, attempt, "")
+		note("term", rank, attempt(), "")
 		if !stubborn {
 			os.Exit(143)
 		}
 	}()
-	if err := reduceUntilFinished(context.Background()); err != nil {
-		note("error", rank, attempt, err)
+	if err := join(context.Background()); err != nil {
+		note("error", rank, attempt(), err)
 		fmt.Fprintln(os.Stderr, err)
 		if stubborn {
 			time.Sleep(5 * time.Second)
 		}
 		os.Exit(1)
 	}
-	note("done", rank, attempt, "")
+	note("done", rank, attempt(), "")
 	number, _ := strconv.Atoi(rank)
 	time.Sleep(time.Duration(number%3) * lastMoments)
 }
 
-func reduceUntilFinished(ctx context.Context) error {
+func join(ctx context.Context) error {
+	if inPlace {
+		return muster.Recoverable(ctx, func(ctx context.Context, world *muster.Group) error {
+			err := reduceUntilFinished(ctx, world)
+			if err != nil {
+				note("error", rank, attempt(), err)
+			}
+			return err
+		})
+	}
 	world, err := muster.Init(ctx)
 	if err != nil {
 		return err
 	}
+	return reduceUntilFinished(ctx, world)
+}
+
+func reduceUntilFinished(ctx context.Context, world *muster.Group) error {
 	for step := 0; ; step++ {
 		takeStep(step)
 		if finished, err := sum(ctx, world, step, finishing()); err != nil {
@@ -64,7 +77,7 @@ func sum(ctx context.Context, g *muster.Group, step int, vote bool) (bool, error
 	}
 	want := int32(g.Size()*(g.Size()-1)/2 + g.Size()*step)
 	if i := slices.IndexFunc(data[1:], func(x int32) bool { return x != want }); i >= 0 {
-		note("wrong", rank, attempt, fmt.Sprint("the sum is ", data[1+i], ", not ", want))
+		note("wrong", rank, attempt(), fmt.Sprint("the sum is ", data[1+i], ", not ", want))
 	}
 	return data[0] > 0, nil
 }

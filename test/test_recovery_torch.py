@@ -1,0 +1,67 @@
+"""Recovery in place, with torch's groups."""
+
+import os
+import random
+import signal
+
+import pytest
+
+import beds
+from harness import EXAMPLES, PROGRAMS
+
+PROGRAM = PROGRAMS / "recovers_torch.py"
+RUN = "run", "--grace", "60s"  # no survivor may need it
+
+
+@pytest.mark.parametrize("backend", ["gloo", "muster"])
+def test_ddp_ends_with_the_same_bits_after_kills_at_random_moments(muster, backend):
+    size, kills, chance = 3, 3, random.Random(backend)
+    example = beds.python("torch"), EXAMPLES / "ddp_recover.py", "--backend", backend, "--steps=300", "--log-every=1"
+    job = muster.start(*RUN, "-n", size, "--max-restarts", kills, *example)
+    for attempt in range(kills):
+        begun = job.expect(r"^rank (\d), pid (\d+), begins at step (\d+)", size * (attempt + 1))[-size:]
+        job.expect(rf"^step {int(begun[0][2]) + chance.randint(2, 10)}:")
+        os.kill(int(chance.choice(begun)[1]), signal.SIGKILL)
+    weights = job.wait().expect(r"^weights \w+", size)
+    assert sum(line.startswith("recovering") for line in job.said) == kills and "again too" not in job.stderr
+    assert weights == muster.run("run", "-n", size, *example).expect(r"^weights \w+", size)
+
+
+def test_hsdp_takes_a_shard_from_its_replica(muster):
+    job = muster.run(*RUN, "-n", 4, "--max-restarts", 1, beds.python("torch"), PROGRAM, "hsdp")
+    assert job.lines == ["equal in attempt 1"] * 4 and job.said[-1].startswith("recovering")
+
+
+@pytest.mark.parametrize("bed", ["torch", "torch-old"])
+def test_survivors_are_woken_wherever_gloo_waits(muster, bed):
+    job = muster.run(*RUN, "-n", 4, "--max-restarts", 3, beds.python(bed), PROGRAM, "waits")
+    assert job.lines == [f"{rank} born {3 * (rank == 1)} sums 4.0" for rank in range(4)]
+
+
+def test_a_pools_survivors_are_woken_from_gloo_and_get_fresh_groups(muster):
+    script = muster.script("""
+        import os, muster
+
+        def join():
+            import torch.distributed as dist
+            dist.init_process_group("gloo")
+
+        def wait():
+            import torch, torch.distributed as dist
+            muster.barrier()
+            muster.rank() == 2 and os._exit(1)
+            dist.recv(torch.ones(1), 1 - muster.rank())
+
+        def add():
+            import torch, torch.distributed as dist
+            dist.all_reduce(total := torch.ones(1))
+            return total.item(), muster.state.get("kept")
+
+        with muster.Pool(3) as pool:
+            pool.submit_sync(lambda: (join(), muster.state.update(kept=True)))
+            assert all(isinstance(future.exception(), muster.Error) for future in pool.submit(wait))
+            print(pool.repair())
+            pool.submit_sync(join)
+            print(pool.submit_sync(add))
+    """)
+    assert muster.spawn(beds.python("torch"), script).wait().stdout == "[2]\n[(3.0, True), (3.0, True), (3.0, None)]\n"
