@@ -75,7 +75,7 @@ def hsdp():
 
 
 def waits():
-    """Rank 1 dies while the others wait for each other, then while they make a group, then before they reach the store."""
+    """Rank 1 dies while the others wait for each other, then as they make a group, then before they use the store."""
     born = attempt()
 
     @muster.recoverable

@@ -49,7 +49,9 @@ def catch_up(step: int, *objects: object, group: object = None) -> int:
     everyone.all_gather(numbers, array.array("q", _Claim(step, holds, replicas[0])))
     claims = [_Claim(*numbers[i : i + 3]) for i in range(0, len(numbers), 3)]
     if replicas != [other for other, claim in enumerate(claims) if claim.group == replicas[0]]:
-        raise ValueError(f"catch_up: rank {rank} gives group={replicas}, but not all of those ranks, or not only they, do")
+        raise ValueError(
+            f"catch_up: rank {rank} gives group={replicas}, but not all of those ranks, or not only they, do"
+        )
 
     latest = _latest_step(claims)
     holders = [other for other in replicas if claims[other].holds and claims[other].step == latest]

@@ -10,15 +10,17 @@ import struct
 import time
 from collections.abc import Iterator
 
-_THREAD = "gloo_tcp_loop\n"  # each of gloo's devices has one, which waits in epoll for all of its sockets
+# Each of gloo's devices has a thread that waits in epoll for all of its sockets. Older releases do not name it, and
+# it is then told by the last arguments of that call: 64 events, and 10 ms.
+_THREAD, _ARGUMENTS = "gloo_tcp_loop\n", ["0x40", "0xa"]
 _WATCHED = re.compile(r"^tfd: *(\d+) .* ino:([0-9a-f]+)", re.MULTILINE)
-_TRIES = 20
+_RUNNING, _TRIES = ["running"], 20  # a thread shows its call only while it sleeps
 
 
 def shut_down_connections() -> None:
     """Fail every collective that waits, and every later one on the same groups."""
-    for thread in _threads():
-        for sock in _sockets(thread):
+    for epoll in _epolls():
+        for sock in _sockets(epoll):
             if not _listens(sock):  # gloo aborts the process if its listener fails
                 with contextlib.suppress(OSError):
                     sock.shutdown(socket.SHUT_RDWR)
@@ -26,8 +28,8 @@ def shut_down_connections() -> None:
 
 def stop_accepting(size: int) -> None:
     """Release the newest group from its wait for peers to connect, by connecting as each of them and hanging up."""
-    for thread in _threads()[-1:]:
-        for listener in filter(_listens, _sockets(thread)):
+    for epoll in _epolls()[-1:]:
+        for listener in filter(_listens, _sockets(epoll)):
             family = listener.getsockopt(socket.SOL_SOCKET, socket.SO_DOMAIN)
             for peer in range(size):
                 with contextlib.suppress(OSError), socket.socket(family) as sock:
@@ -44,13 +46,21 @@ def _read(path: str) -> str:
         return ""
 
 
-def _threads() -> list[str]:
-    """Oldest first."""
-    return [thread for thread in os.listdir("/proc/self/task") if _read(f"task/{thread}/comm") == _THREAD]
+def _epolls() -> list[int]:
+    """The descriptors of gloo's epoll sets, oldest first."""
+    threads = os.listdir("/proc/self/task")
+    named = [thread for thread in threads if _read(f"task/{thread}/comm") == _THREAD]
+    calls = dict.fromkeys(named or threads, _RUNNING)
+    for _ in range(_TRIES):
+        calls |= {thread: _read(f"task/{thread}/syscall").split() for thread in calls if calls[thread] == _RUNNING}
+        if _RUNNING not in calls.values():
+            break
+        time.sleep(0.001)
+    return [int(call[1], 16) for call in calls.values() if len(call) > 4 and (named or call[3:5] == _ARGUMENTS)]
 
 
-def _sockets(thread: str) -> Iterator[socket.socket]:
-    for fd, inode in _watched(thread):
+def _sockets(epoll: int) -> Iterator[socket.socket]:
+    for fd, inode in _WATCHED.findall(_read(f"fdinfo/{epoll}")):
         try:
             # With the flag, Python leaves the socket's mode alone, whatever the program's default timeout.
             sock = socket.fromfd(int(fd), socket.AF_INET, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
@@ -59,18 +69,6 @@ def _sockets(thread: str) -> Iterator[socket.socket]:
         with sock:
             if os.fstat(sock.fileno()).st_ino == int(inode, 16):  # else the number has just gone to another file
                 yield sock
-
-
-def _watched(thread: str) -> list[tuple[str, str]]:
-    """The descriptors and inodes in the thread's epoll set, which is the first argument of the call that it is in."""
-    for _ in range(_TRIES):
-        call = _read(f"task/{thread}/syscall").split()
-        if not call:
-            break
-        if len(call) > 1 and (watched := _WATCHED.findall(_read(f"fdinfo/{int(call[1], 16)}"))):
-            return watched
-        time.sleep(0.001)
-    return []
 
 
 def _listens(sock: socket.socket) -> bool:
