@@ -1,10 +1,10 @@
-"""cloudpickle, changed so that tensors cost only their own size, and classes keep their attributes."""
+"""cloudpickle, changed so that tensors cost only their own size, classes keep their attributes, and code its file."""
 
 from __future__ import annotations
 
 import pickle
 import sys
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 import cloudpickle
@@ -32,6 +32,9 @@ class _TensorPickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, obj: Any) -> Any:
         if _is_tensor(obj):
             return _reduce_tensor(sys.modules["torch"], obj)
+        if type(obj) is CodeType:  # cloudpickle 3.1.3 drops the file's name, which pdb and tracebacks need
+            make, args = self.dispatch_table[CodeType](obj)
+            return make, tuple(obj.co_filename if type(a) is str and a == "<dynamic-code>" else a for a in args)
         return super().reducer_override(obj)
 
 

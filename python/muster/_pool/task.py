@@ -65,9 +65,9 @@ class Packer:
                 self._cache = {}
             cached = _CachedFunction(function)
             if cached.self_contained:
-                import cloudpickle
+                from muster._pool.pickler import dump
 
-                pickled = cloudpickle.dumps(function)
+                pickled = b"".join(dump(function, [], to_worker=True))
                 if function.__code__.co_code in pickled:  # else it goes by name, which a reload may rebind
                     cached.prefix = _prefix(self._place, pickled)
             self._cache[id(function.__code__)] = cached
