@@ -62,8 +62,8 @@ def test_an_ended_job_has_its_command_attempts_verdict_and_stacks(muster):
     assert seen["logs"] == str(muster.folder / "logs" / report["job"])
 
     text = muster.run("status", "train").stdout
-    parts = r"\(train\): run, 1 rank on 1 node, failed \(124\).*'a b'.*attempt 0: failed \(1\).*ValueError.*verdict:\n  no progress"
-    assert re.search(parts + r".*stacks:.*script.py:4", text, re.DOTALL) and "\x1b" not in text
+    parts = r"\(train\): run, 1 rank on 1 node, failed \(124\).*'a b'.*attempt 0: failed \(1\).*ValueError"
+    assert re.search(parts + r".*verdict:\n  no progress.*stacks:.*script.py:4", text, re.DOTALL) and "\x1b" not in text
     assert "script.py:4" in muster.run("stacks", "train").stdout
 
     assert listed(muster) == [("train", "ended", 0), ("train", "ended", 124)]

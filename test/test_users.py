@@ -176,7 +176,7 @@ def test_two_agents_are_kept_from_another_user(muster, users):
     borrowed = {"MUSTER_DIR": state}
     assert "mine" in owner.run("muster", "ps").stdout
     assert "mine" not in other.run("muster", "ps", env=borrowed).stdout
-    for command in ["status", "mine"], ["stacks", "mine"], ["stop", "mine"], ["exec", "mine", "id"]:
+    for command in ["status", "mine"], ["stacks", "mine"], ["stop", "mine"], ["debug", "mine"], ["exec", "mine", "id"]:
         assert "no running job" in other.run("muster", *command, status=125, env=borrowed).stderr
     assert "no running job" in other.run(PYTHON, "-c", DRIVER.format("job='mine'"), status=1, env=borrowed).stderr
 

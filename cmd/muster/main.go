@@ -33,7 +33,7 @@ func rootCommand() *cobra.Command {
 		&cobra.Group{ID: "rank", Title: "Inside a job:"},
 	)
 	addCommands(root, "start", runCommand(), driveCommand(), serveCommand(), manifestCommand())
-	addCommands(root, "live", psCommand(), statusCommand(), stacksCommand(), execCommand(), stopCommand())
+	addCommands(root, "live", psCommand(), statusCommand(), stacksCommand(), debugCommand(), execCommand(), stopCommand())
 	addCommands(root, "rank", barrierCommand(), kvCommand(), benchCommand())
 	addCommands(root, "", versionCommand(), agentCommand(), attachCommand(), sidecarCommand())
 	addDropIns(root)

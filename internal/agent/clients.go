@@ -113,6 +113,7 @@ func (a *Agent) serveClient(link wire.Link, pid int, first ...wire.Frame) {
 		return
 	}
 	var worker *member
+	inPdb := false
 	forward := func(f wire.Frame) {
 		defer f.Body.Release()
 		switch m := f.Message.(type) {
@@ -132,6 +133,12 @@ func (a *Agent) serveClient(link wire.Link, pid int, first ...wire.Frame) {
 				c.dumps <- dump
 			}
 			return
+		case proto.Prompt:
+			inPdb = true
+			var rank *member
+			if m.Input && a.loop.Call(func() { rank = a.gang().memberOf(c) }) && rank != nil {
+				rank.flushOutput() // what it printed comes before the prompt
+			}
 		case proto.Result:
 			if worker == nil {
 				return
@@ -164,6 +171,9 @@ func (a *Agent) serveClient(link wire.Link, pid int, first ...wire.Frame) {
 	}
 	wire.Serve(link, forward)
 	a.proxy.FromClient(wire.Frame{Message: proto.Detach{}, Client: c.number})
+	if inPdb { // its debugger waits for this news
+		a.proxy.Flush()
+	}
 	a.clients.remove(c)
 	if worker != nil {
 		worker.dumper.Swap(nil).close()

@@ -31,6 +31,8 @@ type client struct {
 	output      *outputMerger    // of a driver, once tasks have printed
 	execCall    uint64           // of its Exec
 	peer        *client          // to which all its frames go, after that
+	breakpoint  *breakpoint
+	debugger    *debugger
 }
 
 func (c *client) send(f wire.Frame) {
@@ -148,6 +150,7 @@ func (l *Leader) detach(c *client) {
 	if c.peer != nil {
 		c.peer.reply(0, proto.Detach{})
 	}
+	l.breakpoints.detached(c)
 	l.stepPool(pool.Detached{Client: c.id})
 }
 
@@ -201,6 +204,8 @@ func (l *Leader) serve(c *client, f wire.Frame, since time.Time) error {
 		return l.serveInspect(c, f.Call, m)
 	case proto.Stop:
 		l.step(job.StopAsked{Now: m.Now})
+	case proto.Debug, proto.Prompt, proto.Answer, proto.StopCommand:
+		return l.breakpoints.serve(c, f)
 	case proto.Exec:
 		return l.exec(c, f.Call, m.Node)
 	default:

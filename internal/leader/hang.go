@@ -35,7 +35,7 @@ func (m *stallMonitor) watchForHang(a *attempt) {
 	m.loop.After(interval, func() {
 		switch {
 		case m.attempt != a || !m.lifecycle.Running():
-		case w.moved || m.pool != nil && m.pool.Summary().Unfinished == 0:
+		case w.moved || m.breakpoints.holding() || m.pool != nil && m.pool.Summary().Unfinished == 0:
 			judge(true)
 		case w.heartbeats:
 			m.inspect(proto.Processes, nil, func(s snapshot) { judge(s.any(func(p proto.Probed) bool { return p.Suspended })) })
@@ -54,7 +54,7 @@ func (m *stallMonitor) hung(a *attempt, s snapshot) {
 	}
 	switch {
 	case m.attempt != a || !m.lifecycle.Running():
-	case a.watchdog.moved: // while the stacks were taken
+	case a.watchdog.moved || m.breakpoints.holding(): // while the stacks were taken
 		m.watchForHang(a)
 	default:
 		m.step(job.Hung{Role: a.view.Role, Verdict: diagnose.Hang(s.Status, a.view, sign, m.Spec.HangTimeout)})

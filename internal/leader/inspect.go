@@ -140,5 +140,6 @@ func (l *Leader) snapshot(answers map[*conn]proto.Probed, shares []job.Share) sn
 		}
 	}
 	s.Diagnosis = cmp.Or(l.lifecycle.Awaited(), s.Diagnosis)
+	l.breakpoints.describe(&s.Status)
 	return s
 }

@@ -61,6 +61,8 @@ type Leader struct {
 	probes     probes
 	stalls     stallMonitor
 	timeline   timeline
+
+	breakpoints breakpoints
 }
 
 // Start runs a leader, and returns the link for the agent in this process.
@@ -72,6 +74,7 @@ func Start(config Config) (*Leader, wire.Link) {
 		agents:    map[int]*conn{}, clients: map[pool.Client]*client{}, heldCalls: map[int]heldCall{}, probes: probes{open: map[uint64]*probe{}},
 	}
 	l.attempt, l.stalls = newAttempt(&l.timeline), stallMonitor{Leader: l, said: map[string]bool{}, lingering: map[job.Process]bool{}}
+	l.breakpoints = breakpoints{Leader: l, byRank: map[int][]*breakpoint{}, following: map[int]*debugger{}}
 	if gang := l.Spec.Gang(); gang.Kind == job.Workers {
 		l.pool = pool.New(pool.Config{
 			Job: l.Job, Role: *gang, FailGrace: l.Spec.FailGrace, Log: l.Log, Awaited: l.lifecycle.Awaited, CanRestart: l.canRestart,
@@ -168,6 +171,7 @@ func (l *Leader) act(action job.Action) {
 		l.broadcast(a)
 	case job.Gone:
 		l.gone(a.Exit)
+		l.breakpoints.exited(a.Exit.Rank)
 	case job.Interrupt:
 		l.interrupt(proto.Interrupted(a.Cause))
 	case job.Resume:

@@ -63,7 +63,7 @@ func (m *stallMonitor) longestWait() (what string, lasted status.Seconds) {
 		return awaited, status.Since(m.starting)
 	}
 	m.starting = time.Time{}
-	if !m.lifecycle.Running() {
+	if !m.lifecycle.Running() || m.breakpoints.holding() { // a notice would land in the middle of a prompt
 		return "", 0
 	}
 	a, waits := m.attempt, m.attempt.waits()

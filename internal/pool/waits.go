@@ -14,13 +14,14 @@ import (
 type Task struct {
 	Number       uint64 // 0 if it is in none
 	Name         string
+	Driver       Client
 	BarrierError *proto.Error // why no barrier can be passed in it any more
 }
 
 // TaskOf returns the task that a rank is in.
 func (m *Machine) TaskOf(rank int) Task {
 	if t := m.current(rank); t != nil {
-		return Task{t.number, t.Name, t.barrierError}
+		return Task{t.number, t.Name, t.driver.id, t.barrierError}
 	}
 	return Task{}
 }

@@ -59,6 +59,7 @@ type Rank struct {
 	Task       string  `json:"task"`
 	Wait       *Wait   `json:"wait"`
 	SpinningIn string  `json:"spinning_in"` // the communication library that takes all its CPU time, if one does
+	Breakpoint string  `json:"breakpoint"`  // file:line, while it is in pdb
 	Stack      string  `json:"stack,omitempty"`
 	Crash      *Crash  `json:"crash,omitempty"` // only agents send it, to the leader
 }

@@ -102,6 +102,8 @@ func state(r Rank) string {
 func waiting(r Rank, timed bool) string {
 	w := r.Wait
 	switch {
+	case r.Breakpoint != "":
+		return "at a breakpoint (" + printable.Line(r.Breakpoint) + ")"
 	case w == nil && r.SpinningIn != "":
 		return "spinning in " + printable.Line(r.SpinningIn)
 	case w == nil:

@@ -15,6 +15,7 @@ from collections.abc import Callable, Sequence
 from muster._errors import Error, from_reply
 from muster._pool import payload
 from muster._pool.calls import Call, Futures, Items, Request
+from muster._pool.terminal import Terminal
 from muster._wire import Body, Connection, Frame, encode, locked, message
 
 # This many bytes of arguments may be in unfinished tasks. Each task counts for at least a share of that.
@@ -46,6 +47,7 @@ class Driver:
         self.abandon: Callable[[Call], None] = self._for_monitor.put
         self._context = contextvars.copy_context()
         self._decoders = [codecs.getincrementaldecoder("utf-8")("replace") for _ in range(2)]
+        self._terminal = Terminal(connection)
         self._receiver = threading.Thread(target=self._receive, name="muster", daemon=True)
         self._monitor = threading.Thread(target=self._run_monitor, name="muster-monitor", daemon=True)
         self._monitor.start()
@@ -204,6 +206,9 @@ class Driver:
             with contextlib.suppress(MemoryError, OSError):
                 self._context.run(self._print, frame.fields()["Stderr"], bytes(payload.read(frame.body)))
             self.connection.send(b"OK", frame.call)
+            return
+        if frame.name in (b"Prompt", b"Resumed"):
+            self._terminal.take(frame)
             return
         call = self._calls.get(frame.fields()["Task"] if frame.name in (b"Item", b"Blocking") else frame.call)
         if call is None:

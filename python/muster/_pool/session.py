@@ -14,6 +14,7 @@ from collections.abc import Mapping
 from muster._agent import Agent, nanoseconds
 from muster._errors import Error
 from muster._job import inside
+from muster._pool import terminal
 from muster._pool.driver import Driver
 from muster._pool.task import Packer, runtime
 from muster._wire import Connection, hello, message
@@ -50,6 +51,8 @@ class Session:
         _sessions.add(self)
         try:
             self.job = self.driver.request(hello()).wait()[0][0]["Job"]
+            if terminal.present():
+                connection.send(message("Debug", Tasks=True))
             self.open()
         except BaseException:
             self.abort()

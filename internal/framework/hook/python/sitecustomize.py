@@ -26,9 +26,19 @@ def part(name: str) -> "Any":
     return sys.modules[key]
 
 
+class _Breakpoint:
+    # A property, so that the hook is called from C, and takes the program's frame for its caller.
+    __call__ = property(lambda _: part("debugger").choose_hook())
+
+
+def _catch_breakpoints() -> None:
+    if sys.breakpointhook is sys.__breakpointhook__:
+        sys.breakpointhook = _Breakpoint()
+
+
 def enter_rank() -> None:
     """Sets up this process as a rank. A rank that is forked from a warm parent calls it after the fork."""
-    for step in ():  # type: ignore[var-annotated]
+    for step in (_catch_breakpoints,):
         try:
             step()
         except Exception:
