@@ -23,7 +23,9 @@ def statements(module):
 
 def name_of(node):
     match node:
-        case ast.FunctionDef(name) | ast.ClassDef(name) | ast.AnnAssign(ast.Name(name)) | ast.Assign([ast.Name(name)]):
+        case ast.FunctionDef(name) | ast.AsyncFunctionDef(name) | ast.ClassDef(name):
+            return name
+        case ast.AnnAssign(ast.Name(name)) | ast.Assign([ast.Name(name)]):
             return name
 
 
@@ -47,12 +49,14 @@ def spell_out_choices(module, line):
 def describe(node):
     if isinstance(node, ast.AnnAssign):
         return [f"{name_of(node)}: {ast.unparse(node.annotation)}"]
-    if isinstance(node, ast.FunctionDef):
+    if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
         signature = "" if node.decorator_list else f"({ast.unparse(node.args)})"
         decorators = "".join(f" @{ast.unparse(decorator)}" for decorator in node.decorator_list)
+        decorators += " async" * isinstance(node, ast.AsyncFunctionDef)
         return [f"{node.name}{signature} -> {ast.unparse(node.returns)}{decorators}"]
     lines = [f"{node.name}: class({', '.join(map(ast.unparse, node.bases))})"]
-    dunders = {"__enter__", "__exit__"} | (set() if node.name in MADE_BY_MUSTER else {"__init__"})
+    dunders = {"__enter__", "__exit__", "__aenter__", "__aexit__", "__aiter__", "__anext__"}
+    dunders |= set() if node.name in MADE_BY_MUSTER else {"__init__"}
     for member in node.body:
         if (name := name_of(member)) and (not name.startswith("_") or name in dunders):
             lines.append(f"{node.name}.{describe(member)[0]}")

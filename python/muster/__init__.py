@@ -6,7 +6,7 @@ from muster._job import barrier, heartbeat, init, rank, release, state, world_si
 
 TYPE_CHECKING = False  # importing typing would slow every worker's start
 if TYPE_CHECKING:
-    from muster._group.group import Group, group, mesh, world
+    from muster._group.group import Group, group, mesh, task_group, world
     from muster._pool.pool import Pool
     from muster._pool.stream import Stream
     from muster._recovery.catch_up import catch_up
@@ -31,13 +31,14 @@ __all__ = [
     "release",
     "split_mpi_env",
     "state",
+    "task_group",
     "world",
     "world_size",
 ]
 
 # Names that are imported on first use, since most workers never need them.
 _LAZY = {"Pool": "muster._pool.pool", "Stream": "muster._pool.stream"}
-_LAZY |= dict.fromkeys(["Group", "group", "mesh", "world"], "muster._group.group")
+_LAZY |= dict.fromkeys(["Group", "group", "mesh", "task_group", "world"], "muster._group.group")
 _LAZY |= {"catch_up": "muster._recovery.catch_up", "recoverable": "muster._recovery.recoverable"}
 
 if not TYPE_CHECKING:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import _thread
+import contextvars
 import os
+import sys
 import time
 
 from muster._errors import Error
@@ -15,6 +17,8 @@ if TYPE_CHECKING:
     from typing import Any
 
     from muster._agent import Agent
+
+    Ranks = list[int] | None  # of a task: None for all, and empty for whichever one runs it
 
 
 class _State(dict["Any", "Any"]):
@@ -74,11 +78,47 @@ class Membership:
 _membership: Membership | None = None
 
 task = 0  # the number of the pool's task that this worker is in
+task_ranks: Ranks = None
 on_task: list[Callable[[int], None]] = []  # told that number when a task begins, and 0 when it ends
 on_release: list[Callable[[], None]] = []
 
 _HEARTBEAT_SECONDS = 0.1
 _last_heartbeat = 0.0
+
+
+class Turn:
+    """An `async def` task's time in the pool's order, from its beginning until it first waits."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        self.ranks, self.over = ranks, False
+
+
+turn: contextvars.ContextVar[Turn | None] = contextvars.ContextVar("turn", default=None)
+
+
+def check_turn() -> None:
+    """Each rank resumes its overlapping tasks in an order of its own, so their collectives could be mixed up."""
+    if (current := turn.get()) and current.over:
+        raise Error(
+            "an `async def` task can use collectives only until it first waits or yields, since ranks resume such "
+            "tasks in different orders: leave the collectives to a plain task"
+        )
+
+
+def announce(number: int) -> None:
+    """Say which task this worker is in, or with 0 that it has left it."""
+    global task
+    task = number
+    for callback in on_task:
+        callback(number)
+
+
+def flush_output() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except Exception:  # a task has closed or replaced it
+            pass
 
 
 def inside() -> bool:
@@ -161,6 +201,7 @@ def world_size() -> int:
 
 def barrier(timeout: float | None = None) -> None:
     """Wait until every rank has called this. `Timeout` lists those that had not; `RankDied` names one that is gone."""
+    check_turn()
     membership().request(b"Barrier", timeout)
 
 

@@ -225,6 +225,20 @@ class Connection:
                 return frame
             self.ended = self.ended or from_reply(frame.fields())  # the agent says why it is about to hang up
 
+    def receive_nowait(self) -> Frame | None:
+        try:
+            return self.receive(deadline=0)
+        except _DeadlinePassed:
+            return None
+
+    @property
+    def has_unread(self) -> bool:
+        """Whether bytes have left the socket, where an event loop would see them, and are yet to be received."""
+        return bool(self._buffer or self._reads)
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
     def _read(self, deadline: float | None) -> None:
         if self.ended:
             raise self.ended.with_traceback(None)

@@ -1,4 +1,4 @@
-"""A pool's worker: `python -m muster.worker`. It runs tasks one at a time, on the main thread."""
+"""A pool's worker: `python -m muster.worker`. It begins tasks one at a time, on the main thread."""
 
 from __future__ import annotations
 
@@ -8,11 +8,11 @@ import os
 import signal
 import sys
 import time
-from types import GeneratorType
+from types import CoroutineType, GeneratorType
 
 from muster import _job
-from muster._errors import Error, describe, secondary_kind
-from muster._pool import payload
+from muster._errors import Error
+from muster._pool import failure, modules, payload
 from muster._pool.task import Unpacker, runtime
 from muster._wire import Body, Connection, Frame, Shared, message
 
@@ -20,16 +20,14 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterable
 
+    from muster._pool.overlap import Loop
+
 __all__: list[str] = []  # it is a program
 
 # Signals that no program is likely to want.
 _INTERRUPT = signal.SIGRTMAX - 2
 _DUMP_STACKS = signal.SIGRTMAX - 3
 _MAX_RECOVERIES = 100  # in a row
-
-
-class _Interrupted(KeyboardInterrupt):
-    """Raised in a task that its driver has given up. `except Exception` does not swallow it."""
 
 
 class _Worker:
@@ -40,13 +38,14 @@ class _Worker:
         self._pid = os.getpid()
         self._main = _thread.get_ident()
         self._unpacker = Unpacker()
+        self._loop: Loop | None = None  # from the first `async def` task on
         self._task = 0  # the latest
         self._running = 0  # the task, while it may be interrupted
         self._interrupted: dict[int, str] = {}
         self._waking = _thread.allocate_lock()  # keeps a late wake-up from the groups that follow a repair
 
     def serve(self) -> None:
-        signal.signal(_INTERRUPT, lambda *_: self._raise_if_interrupted())
+        signal.signal(_INTERRUPT, self._on_interrupt)
         for notice in signal.SIGUSR1, signal.SIGUSR2:  # muster passes these on, and by default they would kill
             signal.signal(notice, lambda *_: None)
         self._control.request(b"Watch")
@@ -75,17 +74,18 @@ class _Worker:
         if name == b"Task":
             self._task = number
         header, number = self._tasks.last_sent
-        if self._task and not (header.startswith(b"Result") and number == self._task):
-            self._finish(*_failure(error))
+        answered = header.startswith(b"Result") and number == self._task
+        if self._task and not answered and not (self._loop and self._task in self._loop):
+            self._finish(*failure.report(error))
         else:
             self._tasks.flush()
-            _announce(0)
+            _job.announce(0)
             print(f"muster: ignored between tasks: {error!r}", file=sys.stderr)
 
     def _serve_tasks(self) -> None:
         while True:
             try:
-                frame = self._tasks.receive()
+                frame = (self._loop or self._tasks).receive()
             except Error:
                 return
             if frame.name == b"Task":  # other frames may answer an item whose wait was interrupted
@@ -110,40 +110,57 @@ class _Worker:
 
     def _serve_task(self, task: Frame) -> None:
         self._task = task.call
-        _announce(task.call)
+        _job.announce(task.call)
         try:
             header, body = b"Result", self._run(task)
         except BaseException as error:
-            header, body = _failure(error)
-        self._finish(header, body)
+            header, body = failure.report(error)
+        if body is not None:
+            self._finish(header, body)
 
     def _finish(self, header: bytes, body: Body) -> None:
+        self._answer(self._task, header, body)
+        _job.announce(0)  # after the result, so that this rank's error comes before those that it causes
+
+    def _answer(self, task: int, header: bytes, body: Body) -> None:
         if os.getpid() != self._pid:  # the task forked, and the child returned
             os._exit(header != b"Result")
-        for stream in (sys.stdout, sys.stderr):
-            try:
-                stream.flush()
-            except Exception:  # the task has closed or replaced it
-                pass
-        self._tasks.send(header, self._task, body)
-        _announce(0)  # after the result, so that this rank's error comes before those that it causes
+        _job.flush_output()
+        modules.note_imports()
+        self._tasks.send(header, task, body)
         if self._interrupted:
             for number in [number for number in list(self._interrupted) if number <= self._task]:
                 del self._interrupted[number]
 
-    def _run(self, task: Frame) -> Body:
+    def _run(self, task: Frame) -> Body | None:
+        """Returns the result, or None if the event loop has taken the task over."""
         prefix, pickled, *buffers = payload.split(payload.read(task.body))
         self._unpacker.enter(prefix)
         try:
             self._allow_interrupt(task.call)
-            function, args, kwargs, streams = self._unpacker.load(pickled, buffers)
+            function, args, kwargs, _job.task_ranks, streams = self._unpacker.load(pickled, buffers)
+            if failure.kept and not failure.is_debugger(function):
+                failure.kept.clear()
             value = function(*args, **kwargs)
-            if streams:
+            overlaps = _is_async_iterable(value) if streams else type(value) is CoroutineType
+            if streams and not overlaps:
                 self._stream(task.call, value)
                 value = None
         finally:
             self._running = 0
-        return payload.pack(value)
+        if not overlaps:
+            return payload.pack(value)
+        self._overlap(task, value, streams)
+        return None
+
+    def _overlap(self, task: Frame, work: object, streams: bool) -> None:
+        if not self._loop:
+            from muster._pool.overlap import Loop  # asyncio takes longer to import than a worker to start
+
+            self._loop = Loop(self._tasks, self._answer, _INTERRUPT)
+        self._loop.start(task, work, streams)
+        if why := self._interrupted.get(task.call):
+            self._loop.cancel(task.call, why)
 
     def _stream(self, number: int, items: Iterable[object]) -> None:
         header = message("Item", Task=number)
@@ -160,10 +177,15 @@ class _Worker:
         self._running = number
         self._raise_if_interrupted()
 
+    def _on_interrupt(self, *_: object) -> None:
+        self._raise_if_interrupted()
+        if self._loop:
+            self._loop.raise_if_overdue()
+
     def _raise_if_interrupted(self) -> None:
         if why := self._interrupted.get(self._running):
             self._running = 0
-            raise _Interrupted(why)
+            raise failure.Interrupted(why)
 
     def _watch(self, control: Connection) -> None:
         try:
@@ -176,6 +198,8 @@ class _Worker:
                     self._interrupted[over["Task"]] = over["Why"]
                     if self._running == over["Task"]:
                         signal.pthread_kill(self._main, _INTERRUPT)
+                    if self._loop:
+                        self._loop.cancel(over["Task"], over["Why"])
         except Error:
             pass
 
@@ -190,21 +214,8 @@ class _Worker:
                     groups.wake()
 
 
-def _announce(task: int) -> None:
-    _job.task = task
-    for callback in _job.on_task:
-        callback(task)
-
-
-def _failure(error: BaseException) -> tuple[bytes, Body]:
-    frames = error.__traceback__
-    while frames and frames.tb_next and frames.tb_frame.f_code.co_filename == __file__:
-        frames = frames.tb_next
-    try:
-        body = payload.pack(error)
-    except Exception:  # the text will have to do
-        body = b""
-    return message("Result", Error=describe(error, frames), Kind=secondary_kind(error)), body
+def _is_async_iterable(value: object) -> bool:
+    return hasattr(value, "__aiter__") and not hasattr(value, "__iter__")
 
 
 def main() -> None:

@@ -30,6 +30,8 @@ if TYPE_CHECKING:
 _BARRIER, _BROADCAST, _REDUCE, _ALL_REDUCE, _ALL_GATHER, _GATHER, _SCATTER, _REDUCE_SCATTER, _ALL_TO_ALL = range(9)
 _SPLIT, _SEND, _RECV = 9, 10, 11
 
+_turn = _job.turn.get
+
 
 class Group:
     """A named list of ranks that do collectives together.
@@ -59,6 +61,8 @@ class Group:
         return group, (self.name,)  # in another process, its own group of that name
 
     def _run(self, verb: int, timeout: float | None, *args: object) -> None:
+        if _turn():
+            _job.check_turn()
         if timeout is None:
             timeout = math.inf
         elif not timeout > 0:
@@ -258,6 +262,20 @@ def group(name: str) -> Group:
     if found := world()._control("lookup", Name=name):
         return found[0]
     raise Error(f"rank {_job.rank()} has no group named {name!r}: mesh, split or subgroup makes one")
+
+
+def task_group() -> Group:
+    """In a pool's task, the group of the ranks that run it."""
+    turn = _turn()
+    if not turn and not _job.task:
+        raise Error("task_group() is for a pool's tasks; elsewhere, world() is the group of all ranks")
+    ranks = turn.ranks if turn else _job.task_ranks
+    if ranks is None:
+        return world()
+    ranks = ranks or [_job.rank()]
+    found = world().subgroup("task on " + ",".join(map(str, ranks)), ranks)
+    assert found
+    return found
 
 
 def mesh(**axes: int) -> dict[str, Group]:

@@ -28,6 +28,13 @@ class Call:
     weight = 0  # its share of the driver's queue
     name = ""  # of its task
     ranks: Collection[int] = ()  # of its task; a plain request has none
+    closed = False  # if it has yet to be sent, it never will be
+    wakers: list[Callable[[], object]] | None = None  # each is called once, at the next event
+
+    def wake(self) -> None:
+        while self.wakers:
+            with contextlib.suppress(IndexError):  # another thread took the last
+                self.wakers.pop()()
 
     def take(self, frame: Frame) -> bool:
         """Handle a reply, and say whether it was the last."""
@@ -52,15 +59,40 @@ class Request(Call):
         if len(self._replies) < len(self.ranks) and "Error" not in fields:
             return False
         self._over.put(None)
+        if self.wakers:
+            self.wake()
         return True
 
     def fail(self, error: Error) -> None:
         self._over.put(error)
+        self.wake()
+
+    @property
+    def ready(self) -> bool:
+        return not self._over.empty()
 
     def wait(self) -> list[Reply]:
         if error := self._over.get():
             raise error
         return self._replies
+
+
+async def until_ready(call: Request | Items) -> None:
+    import asyncio  # which the caller has imported, and others need not
+
+    loop = asyncio.get_running_loop()
+    if call.wakers is None:
+        call.wakers = []
+    while not call.ready:
+        woken = loop.create_future()
+        call.wakers.append(functools.partial(_wake_from_thread, woken))
+        if not call.ready:
+            await woken
+
+
+def _wake_from_thread(woken: Any) -> None:
+    with contextlib.suppress(RuntimeError):  # its loop is closed
+        woken.get_loop().call_soon_threadsafe(lambda: woken.done() or woken.set_result(None))
 
 
 def value_of(name: str, result: dict[str, Any], body: bytes | memoryview) -> Any:
@@ -152,7 +184,6 @@ class Items(Call):
     def __init__(self, name: str, ranks: Sequence[int]) -> None:
         self.name, self.ranks = name, ranks
         self._running = len(ranks)
-        self.closed = False
         self.unacknowledged: dict[int, int] = {}  # the rank of each such item, by its number
         self.last_read = time.monotonic()
         self._max_items = _BUFFER_ITEMS * len(ranks)
@@ -165,15 +196,19 @@ class Items(Call):
         if frame.name == b"Item":
             self.unacknowledged[frame.call] = fields["Rank"]
             self._events.put((frame.call, (fields, body)))
+            if self.wakers:
+                self.wake()
             return False
         self._events.put((0, (fields, body)))
         self._running -= 1
         if not self._running:
             self._events.put(None)
+        self.wake()
         return not self._running
 
     def fail(self, error: Error) -> None:
         self._events.put(error)
+        self.wake()
 
     def discard(self) -> None:
         """Free the unread items, and wake a reader."""
@@ -181,6 +216,7 @@ class Items(Call):
             while True:
                 self._events.get_nowait()
         self._events.put(None)
+        self.wake()
 
     def get(self) -> tuple[int, Reply] | None:
         """Wait for an item and its number, or for a rank's result and 0. Returns None at the end."""
@@ -195,8 +231,8 @@ class Items(Call):
         return event
 
     @property
-    def empty(self) -> bool:
-        return self._events.empty()
+    def ready(self) -> bool:
+        return self.closed or not self._events.empty()
 
     @property
     def full(self) -> bool:

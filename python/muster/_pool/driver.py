@@ -11,8 +11,9 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
-from muster._errors import Error, from_reply
+from muster._errors import Error, RankDied, from_reply
 from muster._pool import payload
 from muster._pool.calls import Call, Futures, Items, Request
 from muster._pool.terminal import Terminal
@@ -23,13 +24,15 @@ _QUEUE_BYTES = 1 << 30
 _QUEUE_TASKS = 1024
 # A stream with a full buffer fails the work behind it once it has not been read for this long.
 _UNREAD_SECONDS = 1.0
+_FLUSH = Call()  # abandoned like any plain request, it has the monitor send what is queued
 
 
 class Driver:
     """Any thread may start calls. The driver has two threads of its own, which no signal handler interrupts.
 
     The receiver hands replies to their calls. The monitor cancels the calls that were abandoned, and keeps streams
-    that are not being read from holding up other work.
+    that are not being read from holding up other work. An event loop must never wait, so a third thread sends its
+    tasks, and the monitor its acknowledgements.
     """
 
     def __init__(self, connection: Connection) -> None:
@@ -45,6 +48,9 @@ class Driver:
         # Cancels a call that nobody waits for any longer. As one call into C, it is safe in a finalizer, and a second
         # interrupt cannot cut it short.
         self.abandon: Callable[[Call], None] = self._for_monitor.put
+        self.last_failure = (0, -1)  # the latest call that raised, and its first rank to do so
+        self.death = ""  # of a worker, as a call was last told, until the pool is opened again
+        self._sender = ThreadPoolExecutor(1, "muster-sender")  # whose thread starts with the first use
         self._context = contextvars.copy_context()
         self._decoders = [codecs.getincrementaldecoder("utf-8")("replace") for _ in range(2)]
         self._terminal = Terminal(connection)
@@ -57,6 +63,14 @@ class Driver:
     def in_callback(self) -> bool:
         return threading.get_ident() in (self._receiver.ident, self._monitor.ident)
 
+    def summary(self) -> str:
+        """What this driver knows without asking, since a `repr` must not wait."""
+        if self._refusal:
+            return str(self._refusal).partition("\n")[0]
+        names = [call.name for call in self._calls.copy().values() if call.ranks]
+        work = f"{len(names)} unfinished ({names[0]}{', ...' * (len(names) > 1)})" if names else "idle"
+        return f"{work}, {self.death}" if self.death else work
+
     def check_may_wait(self) -> None:
         if self.in_callback:
             raise Error("a future's callback cannot wait for the pool, whose replies it holds up")
@@ -67,6 +81,22 @@ class Driver:
             call.weight = min(max(sum(map(len, bodies)), _QUEUE_BYTES // _QUEUE_TASKS), _QUEUE_BYTES)
         self._context = contextvars.copy_context()  # by which a notebook knows the cell that output belongs to
         self._send(call, header, bodies)
+
+    def submit_nowait(self, call: Call, header: bytes, pickled: payload.Pickled) -> None:
+        """Have a task written and sent, in the order of these calls. An error goes to the call."""
+        if self.connection.ended:
+            raise (self._refusal or self.connection.ended).with_traceback(None)
+        try:
+            self._sender.submit(contextvars.copy_context().run, self._write_and_submit, call, header, pickled)
+        except RuntimeError as error:
+            raise (self._refusal or Error(f"task {call.name} cannot be sent: {error}")).with_traceback(None) from None
+
+    def _write_and_submit(self, call: Call, header: bytes, pickled: payload.Pickled) -> None:
+        try:
+            if not call.closed:
+                self.submit(call, header, [payload.write(pickled)])
+        except Exception as error:
+            call.fail(error if isinstance(error, Error) else Error(f"task {call.name} cannot be sent: {error!r}"))
 
     def request(self, header: bytes, call: Request | None = None) -> Request:
         call = call or Request()
@@ -87,6 +117,8 @@ class Driver:
 
     def _enqueue(self, call: Call, header: bytes, bodies: Sequence[Body]) -> bool:
         """Number a call and queue its frames, if there is room. The caller holds the lock."""
+        if call.closed:
+            return True
         if self._refusal and (call.ranks or self.connection.ended):
             raise self._refusal.with_traceback(None)
         if call.weight and self._weight + call.weight > _QUEUE_BYTES and not self.in_callback:
@@ -134,6 +166,11 @@ class Driver:
         if stream.unacknowledged.pop(item, None) is not None:
             self.connection.send(b"OK", item)
 
+    def acknowledge_nowait(self, stream: Items, item: int) -> None:
+        if stream.unacknowledged.pop(item, None) is not None:
+            self.connection.enqueue(encode(b"OK", item, b""))
+            self._for_monitor.put(_FLUSH)
+
     def refuse(self, why: Error) -> None:
         """Take no more tasks."""
         locked(self._lock, setattr, self, "_refusal", self._refusal or why)
@@ -173,6 +210,7 @@ class Driver:
     def _clean_up(self, abandoned: Call | None) -> None:
         if abandoned and abandoned.ranks:
             self._cancel(abandoned, Error(f"task {abandoned.name} was interrupted"))
+            self._wake_waiters()  # the sender may be waiting for room for it
         elif abandoned:  # a plain request runs its course
             self.connection.flush()
 
@@ -200,6 +238,7 @@ class Driver:
             self.cancel_all(self._refusal or why)
             self.connection.close()
             self._for_monitor.put(None)
+            self._sender.shutdown(wait=False)
 
     def _dispatch(self, frame: Frame) -> None:
         if frame.name == b"Output":
@@ -214,7 +253,10 @@ class Driver:
         if call is None:
             return
         if frame.name == b"Error":
-            call.fail(from_reply(frame.fields()))
+            error = from_reply(frame.fields())
+            if isinstance(error, RankDied):
+                self.death = f"rank {error.rank} has died"
+            call.fail(error)
             self._forget(call)
         elif frame.name == b"Blocking" and isinstance(call, Items):
             self._blocking.add(call)
@@ -223,6 +265,8 @@ class Driver:
             self._deliver(call, frame)
 
     def _deliver(self, call: Call, frame: Frame) -> None:
+        if call.number != self.last_failure[0] and "Error" in (fields := frame.fields()):
+            self.last_failure = call.number, fields["Rank"]
         try:
             if call.take(frame):
                 self._forget(call)

@@ -27,13 +27,23 @@ _NO_BUFFERS = struct.Struct("<QQQ")
 _NONE = _NO_BUFFERS.pack(2, 0, len(pickle.dumps(None, 5))) + pickle.dumps(None, 5)  # the commonest result
 
 
-def pack(value: object, prefix: bytes = b"", plain: bool = False, share: bool = True) -> Body:
-    """Only a task has a prefix. With `plain`, the caller knows that the value holds only PLAIN ones.
+# A small body, or the parts of a large one and its size. These may still be the value's own memory.
+Pickled = bytes | tuple[list["Any"], int]
 
-    Without `share`, even a large body holds no descriptor.
-    """
-    if value is None and not prefix:
-        return _NONE
+
+def pack(value: object) -> Body:
+    return _NONE if value is None else write(dump(value))
+
+
+def write(pickled: Pickled, share: bool = True) -> Body:
+    """Without `share`, even a large body holds no descriptor."""
+    if isinstance(pickled, bytes):
+        return pickled
+    return _share(*pickled) if share else b"".join(pickled[0])
+
+
+def dump(value: object, prefix: bytes = b"", plain: bool = False) -> Pickled:
+    """Only a task has a prefix. With `plain`, the caller knows that the value holds only PLAIN ones."""
     buffers: list[memoryview] = []
     chunks: list[Any]
     if plain or type(value) in PLAIN:
@@ -42,9 +52,9 @@ def pack(value: object, prefix: bytes = b"", plain: bool = False, share: bool = 
             return _NO_BUFFERS.pack(2, len(prefix), len(pickled)) + prefix + pickled
         chunks = [pickled]
     else:
-        from muster._pool.pickler import dump  # a worker that returns only plain values never imports cloudpickle
+        from muster._pool import pickler  # a worker that returns only plain values never imports cloudpickle
 
-        chunks = dump(value, buffers, to_worker=bool(prefix))
+        chunks = pickler.dump(value, buffers, to_worker=bool(prefix))
     sizes = [len(prefix), sum(map(len, chunks)), *map(len, buffers)]
     parts = [struct.pack(f"<{1 + len(sizes)}Q", len(sizes), *sizes), prefix, *chunks]
     size = len(parts[0]) + sizes[0] + sizes[1]
@@ -52,7 +62,7 @@ def pack(value: object, prefix: bytes = b"", plain: bool = False, share: bool = 
         padding = -size % 64
         parts += (bytes(padding), buffer)
         size += padding + len(buffer)
-    return _share(parts, size) if share and size >= _SHARE_FROM else b"".join(parts)
+    return (parts, size) if size >= _SHARE_FROM else b"".join(parts)
 
 
 def _share(parts: list[Any], size: int) -> Body:

@@ -64,7 +64,7 @@ class Session:
         worker = {"args": _encode(args), "env": _encode(self._env)}
         header = message("Open", Worker=worker, Runtime=runtime(), Size=self.size, Restart=restart, Repair=repair)
         [(pool, _)] = self.driver.request(header).wait()
-        self.size = pool["Size"]
+        self.size, self.driver.death = pool["Size"], ""
         if pool["EnvIgnored"] and not repair:
             warnings.warn("the pool's workers were warm already, so they get env= only on restart()", stacklevel=4)
         return list(pool.get("Replaced") or ())

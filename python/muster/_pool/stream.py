@@ -4,37 +4,37 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Generator
+from collections.abc import AsyncIterator, Callable, Generator
 from typing import Any, TypeVar
 
-from muster._pool.calls import Items, value_of
+from muster._pool.calls import Items, until_ready, value_of
 from muster._pool.driver import Driver
 
 T = TypeVar("T", covariant=True)
 
 
 class Stream(Generator[tuple[int, T], None, None]):
-    """What `Pool.stream` returns: an iterator of `(rank, item)`, and a context manager that closes it.
+    """What `Pool.stream` returns: an iterator of `(rank, item)` for `for` or `async for`, and a context manager.
 
     The task is submitted when the first item is asked for. It is interrupted when the stream is closed or dropped,
-    and when asking for an item raises.
+    when asking for an item raises, and when an `async for` is left.
     """
 
     __module__ = "muster"
 
-    def __init__(self, driver: Driver, call: Items, submit: Callable[[], None], pool: object) -> None:
+    def __init__(self, driver: Driver, call: Items, submit: Callable[[bool], None], pool: object) -> None:
         self._driver, self._call = driver, call
         self._abandon = functools.partial(driver.abandon, call)
-        self._unsubmitted = [submit]  # popped, so that only one thread submits
+        self._unsubmitted = [submit]  # popped, so that only one thread submits; it is told whether it may wait
         self._pool = pool  # which would shut down if it were collected
 
     def __next__(self) -> tuple[int, T]:
         call = self._call
         try:
-            if call.empty:
+            if not call.ready:
                 self._driver.check_may_wait()
             while self._unsubmitted:
-                self._unsubmitted.pop()()
+                self._unsubmitted.pop()(True)
             while not call.closed and (event := call.get()):
                 number, (fields, body) = event
                 self._driver.acknowledge(call, number)
@@ -45,6 +45,27 @@ class Stream(Generator[tuple[int, T], None, None]):
         except BaseException:
             self.close()
             raise
+
+    async def __anext__(self) -> tuple[int, T]:
+        call = self._call
+        try:
+            while self._unsubmitted:
+                self._unsubmitted.pop()(False)
+            while True:
+                await until_ready(call)
+                if call.closed or not (event := call.get()):
+                    raise StopAsyncIteration
+                number, (fields, body) = event
+                self._driver.acknowledge_nowait(call, number)
+                value = value_of(call.name, fields, body)
+                if number:
+                    return fields["Rank"], value
+        except BaseException:
+            self.close()
+            raise
+
+    def __aiter__(self) -> AsyncIterator[tuple[int, T]]:
+        return _AsyncLoop(self)
 
     def close(self) -> None:
         """Interrupt the task, and drop its unread items. Any thread may call it; one that is reading sees the end."""
@@ -68,7 +89,26 @@ class Stream(Generator[tuple[int, T], None, None]):
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    async def __aenter__(self) -> Stream[T]:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.close()
+
     __del__ = property(operator.attrgetter("_abandon"))  # a finalizer written in Python could be interrupted
 
     def __repr__(self) -> str:
         return f"<muster.Stream of task {self._call.name}>"
+
+
+class _AsyncLoop(AsyncIterator[tuple[int, T]]):
+    """Lives as long as an `async for`, and so closes the stream when that is left, whoever else refers to it."""
+
+    def __init__(self, stream: Stream[T]) -> None:
+        self._stream = stream
+
+    async def __anext__(self) -> tuple[int, T]:
+        return await self._stream.__anext__()
+
+    def __del__(self) -> None:
+        self._stream.close()

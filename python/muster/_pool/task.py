@@ -14,11 +14,12 @@ import sys
 from types import CodeType, FunctionType, ModuleType
 
 from muster._pool import payload
-from muster._wire import Body
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
+
+    from muster._job import Ranks
 
 _MAX_CACHED = 256
 
@@ -43,18 +44,18 @@ class Packer:
         self._bare = b""  # the prefix without a function
         self._cache: dict[int, _CachedFunction] = {}
 
-    def pack(
-        self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], streams: bool = False, share: bool = True
-    ) -> Body:
+    def dump(
+        self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], ranks: Ranks, streams: bool = False
+    ) -> payload.Pickled:
         folder = _working_folder()
         if (folder, sys.path) != self._place:
             place = folder, list(sys.path)
             self._place, self._bare, self._cache = place, _prefix(place, None), {}
         prefix = self._cached_prefix(function) if type(function) is FunctionType else None
         if prefix is None:
-            return payload.pack((function, args, kwargs, streams), self._bare, share=share)
+            return payload.dump((function, args, kwargs, ranks, streams), self._bare)
         plain = not kwargs and payload.PLAIN.issuperset(map(type, args))
-        return payload.pack((None, args, kwargs, streams), prefix, plain, share)
+        return payload.dump((None, args, kwargs, ranks, streams), prefix, plain)
 
     def _cached_prefix(self, function: FunctionType) -> bytes | None:
         if function.__closure__ or function.__defaults__ or function.__kwdefaults__ or function.__dict__:
@@ -144,16 +145,16 @@ class Unpacker:
             self._follow_path()
         self._prefix = prefix
 
-    def load(self, pickled: bytes, buffers: list[Any]) -> tuple[Any, tuple[Any, ...], dict[str, Any], bool]:
-        """The function of the task that was entered, its arguments, and whether it streams."""
-        function, args, kwargs, streams = pickle.loads(pickled, buffers=buffers)
+    def load(self, pickled: bytes, buffers: list[Any]) -> tuple[Any, tuple[Any, ...], dict[str, Any], Ranks, bool]:
+        """The function of the task that was entered, its arguments, its ranks, and whether it streams."""
+        function, args, kwargs, ranks, streams = pickle.loads(pickled, buffers=buffers)
         if code := self._pickled_function:
             function = self._functions.get(code)
             if function is None:
                 if len(self._functions) >= _MAX_CACHED:
                     self._functions.clear()
                 function = self._functions[code] = pickle.loads(code)
-        return function, args, kwargs, streams
+        return function, args, kwargs, ranks, streams
 
     def _follow_path(self) -> None:
         if (self._folder, self._path) == self._followed:

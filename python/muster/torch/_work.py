@@ -24,6 +24,7 @@ class Work(dist.Work):
 
     def __init__(self, call: Callable[[], None], tensors: list[torch.Tensor], lane: Hashable) -> None:
         super().__init__()
+        _job.check_turn()  # here, as another thread may make the call
         self.lane = lane
         self._call, self._tensors, self._task = call, tensors, _job.task
         self._error: Exception | None = None
