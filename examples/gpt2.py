@@ -103,32 +103,42 @@ def gelu(x: np.ndarray) -> np.ndarray:
     return 0.5 * x * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x * x * x)))
 
 
-def next_token(tokens: list[int], position: int, caches: list[list[np.ndarray]]) -> int:
+def new_cache() -> list[list[np.ndarray]]:
+    """A sequence's keys and values, for each layer."""
+    return [[] for _ in range(muster.state["config"]["n_layer"])]
+
+
+def next_tokens(sequences: list[list[int]], caches: list[list[list[np.ndarray]]]) -> list[int]:
+    """The likeliest next token of each sequence. The tokens that their caches lack go through the model together."""
     world, w, first_word = muster.world(), muster.state["weights"], muster.state["first_word"]
-    words, rows = w["wte.weight"], np.array(tokens) - first_word
+    cached = [cache[0][0].shape[1] if cache[0] else 0 for cache in caches]
+    fresh = [range(start, len(tokens)) for start, tokens in zip(cached, sequences, strict=True)]
+    ends = np.cumsum([len(positions) for positions in fresh])
+    words = w["wte.weight"]
+    rows = np.concatenate([tokens[start:] for start, tokens in zip(cached, sequences, strict=True)]) - first_word
     x = words.take(rows, axis=0, mode="clip") * ((rows >= 0) & (rows < len(words)))[:, None]
     world.all_reduce(x)  # one rank has each token's embedding, and the others zeros
-    x += w["wpe.weight"][position : position + len(tokens)]
+    x += w["wpe.weight"][np.concatenate(fresh)]
 
-    for i, cache in enumerate(caches):
-        x += fan_in(attend(fan_out(normalize(x, f"h.{i}.ln_1"), f"h.{i}.attn.c_attn"), cache), f"h.{i}.attn.c_proj")
+    for i, layer in enumerate(zip(*caches, strict=True)):
+        qkv = np.split(fan_out(normalize(x, f"h.{i}.ln_1"), f"h.{i}.attn.c_attn"), ends[:-1])
+        x += fan_in(np.concatenate(list(map(attend, qkv, layer))), f"h.{i}.attn.c_proj")
         x += fan_in(gelu(fan_out(normalize(x, f"h.{i}.ln_2"), f"h.{i}.mlp.c_fc")), f"h.{i}.mlp.c_proj")
 
-    logits, best = words @ normalize(x[-1], "ln_f"), np.empty((world.size, 2))
-    world.all_gather(best, np.array([logits.max(), first_word + logits.argmax()], dtype=np.float64))
-    return int(best[best[:, 0].argmax(), 1])
+    logits, best = normalize(x[ends - 1], "ln_f") @ words.T, np.empty((world.size, 2, len(sequences)))
+    world.all_gather(best, np.array([logits.max(1), first_word + logits.argmax(1)], dtype=np.float64))
+    return [int(best[rank, 1, i]) for i, rank in enumerate(best[:, 0].argmax(0))]
 
 
 def generate(tokens: list[int], count: int):
     """A task: continue the tokens greedily. Every rank learns each new one, and rank 0 streams it to the driver."""
-    config = muster.state["config"]
-    position, caches = 0, [[] for _ in range(config["n_layer"])]
+    config, cache = muster.state["config"], new_cache()
     for _ in range(min(count, config["n_positions"] - len(tokens))):
-        position, tokens = position + len(tokens), [next_token(tokens, position, caches)]
-        if tokens[0] == config["eos_token_id"]:
+        tokens += next_tokens([tokens], [cache])
+        if tokens[-1] == config["eos_token_id"]:
             return
         if muster.rank() == 0:
-            yield tokens[0]
+            yield tokens[-1]
 
 
 def complete(pool: muster.Pool, model: str, tokens: list[int], count: int):

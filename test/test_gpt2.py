@@ -1,5 +1,6 @@
-"""The GPT-2 example, against the transformers library."""
+"""The GPT-2 examples, against the transformers library."""
 
+import json
 import os
 import signal
 import subprocess
@@ -10,7 +11,7 @@ import pytest
 import beds
 from beds.network import Network
 from beds.slurm import Slurm
-from harness import EXAMPLES, PATIENCE
+from harness import EXAMPLES, PATIENCE, REPOSITORY
 
 MODEL = beds.ROOT / "models/distilgpt2"
 PROMPTS = ["The meaning of life is", "In 1969, the naïve café owner"]
@@ -27,10 +28,14 @@ for prompt in prompts:
 """
 
 
+def reference(tokens, prompts):
+    command = [beds.python("models"), "-c", REFERENCE, MODEL, str(tokens), *prompts]
+    return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True, timeout=PATIENCE).stdout
+
+
 @pytest.fixture(scope="module")
 def expected():
-    command = [beds.python("models"), "-c", REFERENCE, MODEL, str(TOKENS), *PROMPTS]
-    return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True, timeout=PATIENCE).stdout
+    return reference(TOKENS, PROMPTS)
 
 
 @pytest.fixture
@@ -59,3 +64,16 @@ def test_on_two_nodes_of_slurm(muster, example, expected):
     with Network() as net, Slurm(net) as slurm:
         command = [*net.enter(net.controller), "srun", "-N2", "muster", "drive", "-n", 4, *example]
         assert muster.spawn(*command, env={"SLURM_CONF": slurm.conf}).wait().stdout == expected
+
+
+def test_the_server_under_many_clients_and_killed_workers(muster):
+    prompts, tokens, python = ["The meaning of life", "Once upon a"], 4, beds.python("models")
+    texts = dict(zip(prompts, reference(tokens, prompts).splitlines(), strict=True))
+    right = json.dumps([{prompt: text.removeprefix(prompt) for prompt, text in texts.items()}, tokens])
+    server = muster.spawn(python, EXAMPLES / "gpt2_server.py", f"--model={MODEL}", "--port=0")
+    [port] = server.expect(r"running on http://127.0.0.1:(\d+)")
+    muster.spawn(python, REPOSITORY / "test/programs/gpt2_clients.py", port, server.pid, right).wait(
+        timeout=3 * PATIENCE
+    )
+    server.signal(signal.SIGINT)
+    server.wait()
