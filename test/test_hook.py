@@ -1,8 +1,11 @@
 """The hook is in every Python rank, and the program cannot tell."""
 
+import re
 import sys
 
 import pytest
+
+from harness import eventually
 
 SURROUNDINGS = """
 import os, subprocess, sys
@@ -28,3 +31,27 @@ def test_a_rank_sees_the_path_and_the_sitecustomize_that_it_would_without_the_ho
     assert plain.stdout.startswith("False")
     assert ("user" in hooked.stdout) == ("own" in path)
     assert hooked.stderr == ""
+
+
+def test_stacks_need_nothing_installed_and_do_no_harm(muster):
+    script = muster.script("""
+        import ctypes, os
+
+        def stuck():
+            return ctypes.PyDLL(None).system(b"echo up; while [ ! -e done ]; do /bin/sleep 0.1; done")
+
+        os.fork() or os._exit(0)
+        print("status", stuck())
+    """)
+    job = muster.start("run", "-n", 2, "/bin/sh", "-c", f"{sys.executable} {script}; true", env={"PATH": "/nowhere"})
+    job.expect("up", 2)
+    for _ in range(2):
+        assert re.search(r"^ranks 0-1 \(.*\n.*\n +stuck +\S+script.py:4$", muster.run("stacks").stdout, re.M)
+    (muster.folder / "done").touch()
+    assert job.wait().lines == ["status 0"] * 2 + ["up"] * 2 and job.stderr == ""
+
+
+def test_without_the_hook_stacks_come_from_py_spy(muster):
+    script = muster.script("import time\nprint('up')\ntime.sleep(600)")
+    muster.start("run", "--no-inspect", sys.executable, script).expect("up")
+    eventually(lambda: "script.py:3" in muster.run("stacks").stdout)

@@ -146,7 +146,8 @@ def test_stacks_say_what_they_lack(muster):
     Path("bare/sh").symlink_to("/bin/sh")
     Path("bare/sleep").symlink_to("/bin/sleep")
     reader, writer = os.pipe()
-    muster.start("run", "-n", 2, "--stdin", 1, "sh", "-c", script, env={"PATH": "bare"}, stdin=reader).expect("up", 2)
+    flags = "-n", 2, "--stdin", 1, "--no-inspect"
+    muster.start("run", *flags, "sh", "-c", script, env={"PATH": "bare"}, stdin=reader).expect("up", 2)
     eventually(lambda: re.search("(?s)runs `sleep 600`.*install py-spy", muster.run("stacks").stdout))
     os.close(reader)
     os.close(writer)

@@ -62,6 +62,7 @@ type Agent struct {
 	socket   string
 	proxy    *proxy.Proxy
 	clients  clients
+	hooks    hooks
 	self     func() *client.Session // for the agent's own requests
 
 	groups   map[string]*group // by role, until they are cleared
@@ -193,6 +194,7 @@ func (a *Agent) isHurried() bool {
 // Close removes the agent's files, and hangs up on the leader and the clients, which tells them that the job is gone.
 func (a *Agent) Close() {
 	a.listener.Close()
+	a.hooks.close()
 	for _, path := range a.Files {
 		os.RemoveAll(path)
 	}

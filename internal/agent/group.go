@@ -42,6 +42,7 @@ type member struct {
 	writers writers
 	mpi     mpiState
 	worker
+	watcher  *hook.Watcher // of its latest Python that has made a group
 	recorded atomic.Pointer[recordedError]
 	reported string // the tail that the leader has
 }

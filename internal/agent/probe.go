@@ -7,6 +7,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
+	"github.com/muster/muster/internal/framework/hook"
 	"github.com/muster/muster/internal/host/proc"
 	"github.com/muster/muster/internal/job"
 	"github.com/muster/muster/internal/observe/status"
@@ -41,6 +42,8 @@ type subject struct {
 	usage   proc.Usage
 	member  *member
 	clients []*localClient
+	watcher *hook.Watcher
+	dump    string // its stacks, if the watcher has given them
 }
 
 func (a *Agent) probe(call uint64, m proto.Probe) {
@@ -54,6 +57,7 @@ func (a *Agent) probe(call uint64, m proto.Probe) {
 	for i, r := range g.members {
 		s := &subjects[i]
 		s.member, s.Rank = r, status.Rank{Rank: r.Rank, PID: r.PID}
+		s.watcher = r.watcher
 		s.Silent = status.Since(slices.MaxFunc([]time.Time{r.started, r.activity.Last()}, time.Time.Compare))
 		if !r.ended.IsZero() {
 			s.State, s.ExitCode = status.Exited, new(r.Status())
@@ -73,6 +77,10 @@ func (a *Agent) probe(call uint64, m proto.Probe) {
 		answer.Transfers = g.meter.measure(subjects)
 		if a.Spec.HangTimeout > 0 && m.Depth == proto.Spinning { // only the watchdog has a use for it
 			answer.Transfers = answer.Transfers || gpusWork(subjects)
+		}
+		answer.SinceCollective = sinceCollective(subjects)
+		if m.Collectives {
+			answer.Records = a.askWatchers(subjects, m)
 		}
 		a.lookCloser(subjects, m, &answer)
 		a.Leader.Send(wire.Frame{Message: answer, Call: call})
@@ -96,6 +104,7 @@ func (m *meter) measure(subjects []subject) (transfers bool) {
 
 	for i, now := range m.usages {
 		s := &subjects[i]
+		now.Runnable = s.withoutWatcher(now.Runnable)
 		s.usage = now
 		if s.State == status.Exited {
 			continue

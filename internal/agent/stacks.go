@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"github.com/muster/muster/internal/diagnose/lastwords"
+	"github.com/muster/muster/internal/framework/hook"
 	"github.com/muster/muster/internal/host/proc"
 	"github.com/muster/muster/internal/observe/status"
 	"github.com/muster/muster/internal/wire"
@@ -35,12 +36,20 @@ type dumper struct {
 // stack returns the rank's stacks by the best way that it offers, or says why there are none.
 func (s subject) stack() string {
 	awake := s.State != status.Stopped
+	if stack := status.FromFaulthandler(s.dump); stack != "" {
+		return stack
+	}
 	if d := s.member.dumper.Load(); d != nil && awake {
 		if stack := status.FromFaulthandler(d.dump()); stack != "" {
 			return stack
 		}
 	}
 	for _, pid := range s.usage.PIDs {
+		if awake {
+			if stack := status.FromFaulthandler(hook.Dump(pid, pid)); stack != "" {
+				return stack
+			}
+		}
 		if path, _ := proc.Executable(pid); strings.HasPrefix(filepath.Base(path), "python") {
 			return spy(pid)
 		}

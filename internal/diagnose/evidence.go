@@ -51,6 +51,8 @@ type Evidence struct {
 	exits  map[job.Process]*record
 	raised map[job.Process]time.Time // the latest traceback of each process that still runs
 
+	holdup job.Holdup
+
 	firstProven  *record
 	firstFailure *record // of those that muster had not stopped
 }
@@ -89,6 +91,9 @@ func (e *Evidence) Amend(exit job.Exit, now time.Time) {
 
 // Raised notes that a process has begun a traceback.
 func (e *Evidence) Raised(p job.Process, now time.Time) { e.raised[p] = now }
+
+// Inspected notes what was seen inside the ranks just after one of them had given up.
+func (e *Evidence) Inspected(holdup job.Holdup) { e.holdup = holdup }
 
 // Need notes that a process which has ended was still needed.
 func (e *Evidence) Need(p job.Process) {

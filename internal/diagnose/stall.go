@@ -44,11 +44,8 @@ func Stall(ranks []status.Rank) (line string, suspects job.RankSet) {
 		}
 	}
 	if found && (hold.For != nil || stopped == nil) {
-		line := fmt.Sprintf("%s %s waited %s %s", hold.Ranks.Named(), hold.Ranks.Agree("has", "have"), hold.Seconds, hold)
-		if hold.For != nil && !slices.ContainsFunc(hold.For, func(rank int) bool { return !stopped.Has(rank) }) {
-			line += ", which " + hold.For.Agree("is", "are") + " stopped"
-		}
-		return line, hold.For
+		chain := LongestChain(ranks)
+		return chain.Line(ranks), chain.Roots
 	}
 	if stopped != nil {
 		return are(stopped, "stopped"), stopped
@@ -81,53 +78,6 @@ func Stall(ranks []status.Rank) (line string, suspects job.RankSet) {
 		parts = append(parts, exited.Named()+exited.Agree(" has", " have")+" exited")
 	}
 	return strings.Join(parts, "; "), suspects
-}
-
-// Hold is some ranks that wait for one thing.
-type Hold struct {
-	Ranks, For job.RankSet
-	Kind       status.WaitKind
-	What       string
-	Seconds    status.Seconds
-}
-
-// String completes "they wait".
-func (h Hold) String() string {
-	text := status.Wait{Kind: h.Kind, What: h.What}.String()
-	if h.For != nil && h.Kind != status.ForKey {
-		text += " for " + h.For.Named()
-	}
-	return text
-}
-
-// LongestHold returns the wait that has lasted longest. Ranks that are only waiting in the same call, further along
-// its chain, are not among those waited for.
-func LongestHold(ranks []status.Rank) (hold Hold, found bool) {
-	ranks = slices.DeleteFunc(slices.Clone(ranks), lingers) // whom it waits for in order to exit is beside the point
-	for _, r := range ranks {
-		if w := r.Wait; w != nil && (!found || w.Seconds > hold.Seconds) {
-			hold, found = Hold{Kind: w.Kind, What: w.What, Seconds: w.Seconds}, true
-		}
-	}
-	missing, seen := map[int]bool{}, map[string]bool{}
-	for _, r := range ranks {
-		if w := r.Wait; w != nil && w.Kind == hold.Kind && w.What == hold.What {
-			hold.Ranks = append(hold.Ranks, r.Rank)
-			if !seen[w.For] {
-				seen[w.For] = true
-				for _, rank := range w.Missing {
-					missing[rank] = true
-				}
-			}
-		}
-	}
-	for rank := range missing {
-		if !hold.Ranks.Has(rank) {
-			hold.For = append(hold.For, rank)
-		}
-	}
-	slices.Sort(hold.For)
-	return hold, found
 }
 
 // LingerTime is how long a rank may live on after a traceback before it counts as stuck.
@@ -182,11 +132,15 @@ func AllAwaitKeys(ranks []status.Rank, atLeast time.Duration) bool {
 // mostStackLines keeps a job whose ranks all differ from flooding the log.
 const mostStackLines = 400
 
+func stackLines(s status.Status) []string {
+	lines := slices.DeleteFunc(s.Stacks(), func(line string) bool { return line == "" })
+	return lines[:min(len(lines), mostStackLines)]
+}
+
 // Hang is the verdict on a gang that has shown no sign, as in "progress" or "heartbeat", for the timeout.
 func Hang(s status.Status, view job.View, sign string, timeout time.Duration) job.Verdict {
 	v := job.Failure(job.ExitTimeout, fmt.Errorf("no %s for %s: %s", sign, timeout, s.Diagnosis))
-	v.Stacks = slices.DeleteFunc(s.Stacks(), func(line string) bool { return line == "" })
-	v.Stacks = v.Stacks[:min(len(v.Stacks), mostStackLines)]
+	v.Stacks = stackLines(s)
 	_, suspects := Stall(s.Ranks)
 	if at := slices.IndexFunc(s.Ranks, func(r status.Rank) bool { return suspects.Has(r.Rank) }); at >= 0 {
 		r := s.Ranks[at]

@@ -3,10 +3,12 @@ package diagnose
 import (
 	"fmt"
 	"slices"
+	"strings"
 	"syscall"
 	"time"
 
 	"github.com/muster/muster/internal/diagnose/lastwords"
+	"github.com/muster/muster/internal/diagnose/printable"
 	"github.com/muster/muster/internal/job"
 )
 
@@ -18,6 +20,10 @@ func (e *Evidence) Verdict() job.Verdict {
 	}
 	var v job.Verdict
 	switch why := e.suspect(culprit); {
+	case e.holdup.Mismatch && (why == waiter || lastwords.Mismatch(culprit.Tail)):
+		return e.holdupVerdict(culprit, "called another collective than the others")
+	case why == waiter && e.holdup.Line != "":
+		return e.holdupVerdict(culprit, "kept the others waiting")
 	case why == waiter:
 		return e.waitersVerdict(culprit)
 	case why == lingered:
@@ -84,7 +90,7 @@ func (e *Evidence) waitersVerdict(first *record) job.Verdict {
 			v.ExitCode = first.Status()
 			v.Lines = append(v.Lines, timedOut+" for it: "+lastwords.Gist(first.Tail))
 			v.Lines = append(v.Lines, e.victims(suspects)...)
-			return v
+			return e.withStack(v)
 		}
 	}
 	if len(suspects) > 0 {
@@ -94,6 +100,44 @@ func (e *Evidence) waitersVerdict(first *record) job.Verdict {
 	}
 	lines := []string{timedOut, fmt.Sprintf("the first was %s (%s, pid %d):", first.Name(), first.Host, first.PID)}
 	return job.Verdict{ExitCode: first.Status(), Reason: job.ReasonRank, Lines: append(lines, lastwords.Of(first.Tail)...)}
+}
+
+// holdupVerdict is for a timeout or a mismatch that the ranks' own records explain.
+func (e *Evidence) holdupVerdict(first *record, what string) job.Verdict {
+	v := job.Verdict{Reason: job.ReasonRank, Stacks: e.holdup.Stacks}
+	suspects, failure := e.holdup.Suspects, fmt.Sprintf("%s then failed: %s", first.Name(), lastwords.Gist(first.Tail))
+	if first.words == lastwords.Waiter {
+		waiters := e.ranksWhere(func(r *record) bool { return r != nil && r.words == lastwords.Waiter })
+		failure = fmt.Sprintf("%s timed out waiting: %s", waiters.Named(), lastwords.Gist(first.Tail))
+	}
+	if len(suspects) == 1 && e.exits[e.view.Process(suspects[0])] != nil {
+		culprit := e.exits[e.view.Process(suspects[0])].Exit
+		v = blame(culprit, what+", and "+ending(culprit))
+		v.Lines = v.Lines[:1] // what it has printed is beside the point
+	}
+	v.ExitCode, v.Lines = first.Status(), append(v.Lines, e.holdup.Line, failure)
+	if v.Culprit != nil {
+		v.Lines = append(v.Lines, e.victims(suspects)...)
+	}
+	return e.withStack(v)
+}
+
+// withStack puts the innermost calls of the culprit's main thread below the headline, as far as there is room.
+func (e *Evidence) withStack(v job.Verdict) job.Verdict {
+	const mostLines = 12
+	v.Stacks = e.holdup.Stacks
+	if v.Culprit == nil {
+		return v
+	}
+	var frames []string
+	for _, line := range strings.Split(e.holdup.StackOf[v.Culprit.Rank], "\n")[1:] {
+		if !strings.HasPrefix(line, "  ") || len(v.Lines)+len(frames) >= mostLines-1 {
+			break
+		}
+		frames = append(frames, printable.Line(line))
+	}
+	v.Lines = slices.Insert(v.Lines, 1, frames...)
+	return v
 }
 
 func ending(exit job.Exit) string {

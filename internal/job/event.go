@@ -48,6 +48,13 @@ type (
 		Role    string
 		Verdict Verdict
 	}
+	// Inspecting: this rank has given up waiting, and the others are being looked at. Inspected follows.
+	Inspecting struct{ Process Process }
+	// Inspected: that is done.
+	Inspected struct {
+		Process Process
+		Holdup  Holdup
+	}
 	// Opened: a client wants fresh workers in a pool.
 	Opened struct{ Role string }
 	// Ready: a worker takes tasks.
@@ -93,6 +100,8 @@ func (Signalled) event()  {}
 func (Failed) event()     {}
 func (OutputLost) event() {}
 func (Hung) event()       {}
+func (Inspecting) event() {}
+func (Inspected) event()  {}
 func (Opened) event()     {}
 func (Ready) event()      {}
 func (Drained) event()    {}

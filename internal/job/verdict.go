@@ -35,7 +35,7 @@ type Verdict struct {
 	Culprit  *Exit
 	Missing  RankSet  // who did not come in time
 	Lines    []string // for people: at most 12, and none for a success
-	Stacks   []string // of a hang
+	Stacks   []string // of a hang or a timeout
 	Replaced RankSet  // if only these ranks then started again
 
 	// Only a job's verdict has these.
@@ -44,6 +44,17 @@ type Verdict struct {
 }
 
 func (v Verdict) String() string { return fmt.Sprintf("%s, status %d", v.Reason, v.ExitCode) }
+
+// Holdup is what the ranks' own records and stacks show of a wait that has failed.
+type Holdup struct {
+	Line     string  // who waited for whom; empty if they do not show that
+	Suspects RankSet // at the end of the chain
+	Mismatch bool    // they called another collective than the rest
+	Stacks   []string
+	StackOf  map[int]string
+}
+
+func (h Holdup) String() string { return "suspects " + h.Suspects.String() }
 
 // Failure is the verdict for an error of muster's own.
 func Failure(exitCode int, err error) Verdict {

@@ -22,6 +22,7 @@ type conn struct {
 	via         netip.Addr // where that reached us
 	clients     map[uint32]*client
 	acks        []proto.Call // that are yet to be sent
+	watching    proto.Watching
 	saidGoodbye bool
 }
 

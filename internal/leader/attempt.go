@@ -35,6 +35,7 @@ type attempt struct {
 	collectives map[*client]collectiveWait
 	watchdog    watchdog
 	hintChecks  int
+	inspected   bool // after a failure
 }
 
 func newAttempt(t *timeline) *attempt {

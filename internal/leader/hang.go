@@ -41,7 +41,9 @@ func (m *stallMonitor) watchForHang(a *attempt) {
 			m.inspect(proto.Processes, nil, func(s snapshot) { judge(s.any(func(p proto.Probed) bool { return p.Suspended })) })
 		default:
 			m.inspect(proto.Spinning, nil, func(s snapshot) {
-				judge(s.any(func(p proto.Probed) bool { return p.Transfers || p.Suspended }) || diagnose.Progress(s.Ranks, 2*interval))
+				judge(s.any(func(p proto.Probed) bool {
+					return p.Transfers || p.Suspended || p.SinceCollective != nil && p.SinceCollective.Duration() < max(2*interval, time.Second)
+				}) || diagnose.Progress(s.Ranks, 2*interval))
 			})
 		}
 	})

@@ -62,6 +62,11 @@ func (s snapshot) public() status.Status {
 // inspect looks at the job, and calls then when the agents have answered or have had their time. With only, it asks
 // that agent alone.
 func (l *Leader) inspect(depth proto.Depth, only *conn, then func(snapshot)) {
+	l.probe(proto.Probe{Depth: depth, Collectives: depth == proto.Stacks}, only, then)
+}
+
+func (l *Leader) probe(message proto.Probe, only *conn, then func(snapshot)) {
+	depth := message.Depth
 	if depth == proto.Leader || l.attempt.began.IsZero() {
 		then(l.snapshot(nil, nil))
 		return
@@ -69,7 +74,7 @@ func (l *Leader) inspect(depth proto.Depth, only *conn, then func(snapshot)) {
 	shares := slices.DeleteFunc(slices.Clone(l.plan.Shares), func(share job.Share) bool {
 		return only != nil && l.agents[share.Node.Index] != only
 	})
-	message, timeout := proto.Probe{Depth: depth}, probeTimeout
+	timeout := probeTimeout
 	if store := l.attempt.services.Store; store != nil && store.Requests() == 0 {
 		message.Library = store.Library
 	} else if len(l.attempt.frameworkWaits()) > 0 {
@@ -108,8 +113,10 @@ func (l *Leader) snapshot(answers map[*conn]proto.Probed, shares []job.Share) sn
 		Attempt: a.view.Attempt, Recoveries: l.recoveries, Nodes: len(l.agents), Size: l.plan.Size, Ranks: []status.Rank{},
 	}}
 	waits, frameworkWaits := a.waits(), a.frameworkWaits()
+	var records diagnose.Records
 	for _, share := range shares {
 		answer, answered := answers[l.agents[share.Node.Index]]
+		records.Positions, records.Ranks = append(records.Positions, answer.Records.Positions...), append(records.Ranks, answer.Records.Ranks...)
 		for _, w := range frameworkWaits {
 			if rank, ours := answer.Connections[int(w.Peer.Port())]; ours && waits[rank] == nil {
 				waits[rank] = a.describe(w)
@@ -128,6 +135,7 @@ func (l *Leader) snapshot(answers map[*conn]proto.Probed, shares []job.Share) sn
 			s.Ranks = append(s.Ranks, r)
 		}
 	}
+	diagnose.Apply(s.Ranks, records)
 	s.Diagnosis, _ = diagnose.Stall(s.Ranks)
 	s.Healthy = !slices.ContainsFunc(a.gone, func(e proto.Error) bool { return e.ExitCode != 0 })
 	s.Ready = s.Healthy && !a.began.IsZero() && a.interrupted == nil
@@ -138,6 +146,9 @@ func (l *Leader) snapshot(answers map[*conn]proto.Probed, shares []job.Share) sn
 		if summary.Broken || !diagnose.Unresponsive(s.Ranks) {
 			s.Diagnosis = cmp.Or(summary.Remark, s.Diagnosis)
 		}
+	}
+	if slow := diagnose.Stragglers(s.Ranks); slow != "" {
+		s.Diagnosis += "; " + slow
 	}
 	s.Diagnosis = cmp.Or(l.lifecycle.Awaited(), s.Diagnosis)
 	l.breakpoints.describe(&s.Status)

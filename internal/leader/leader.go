@@ -267,12 +267,15 @@ func (l *Leader) receive(from *conn, f wire.Frame) {
 		l.attempt.watch(from)
 	case proto.Probed:
 		l.probes.answered(from, f.Call, m)
+	case proto.Watching:
+		from.watching = m
 	case job.Notice:
 		l.announce(m)
 	case job.Raised:
 		l.step(m)
 		l.stalls.raised(from, m.Process)
 	case job.Exited:
+		l.findHoldup(m.Exit)
 		l.step(m)
 		if l.Spec.Gang().Kind == job.External && l.verdict == nil { // that agent's only rank has left, and so does it
 			from.sayGoodbye(job.Verdict{Reason: job.ReasonOK})

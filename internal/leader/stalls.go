@@ -14,8 +14,7 @@ import (
 
 const (
 	checkInterval = time.Second
-	// longWait is how long a wait lasts before the user is told what it is for.
-	longWait = 5 * time.Second
+	longWait      = proto.LongWait
 	// mostNotices bounds those that sayOnce gives.
 	mostNotices = 100
 )
@@ -26,6 +25,7 @@ type stallMonitor struct {
 	said      map[string]bool
 	starting  time.Time // since when the job has been waiting for agents or workers
 	showing   bool
+	finding   *finding
 	lingering map[job.Process]bool // ranks that have raised, and are being watched or have been reported
 }
 
@@ -73,7 +73,12 @@ func (m *stallMonitor) longestWait() (what string, lasted status.Seconds) {
 			ranks = append(ranks, status.Rank{Rank: rank, Wait: waits[rank]})
 		}
 	}
-	if hold, found := diagnose.LongestHold(ranks); found {
+	hold, found := diagnose.LongestHold(ranks)
+	if hooks := m.watching(); hooks.Blocked || hooks.Any && hold.Kind == status.InCollective && hold.Seconds.Duration() >= longWait {
+		return m.explainWait(fmt.Sprint(a.view.Attempt, hold.Ranks, hold))
+	}
+	m.finding = nil
+	if found {
 		return fmt.Sprintf("%s %s", hold.Ranks.Named(), hold), hold.Seconds
 	}
 	if waits := a.frameworkWaits(); len(waits) > 0 {

@@ -132,3 +132,6 @@ func Awaited(tail string) []int {
 	slices.Sort(ranks)
 	return slices.Compact(ranks)
 }
+
+// Mismatch reports whether gloo has ended a process because a peer sent more than its collective had room for.
+func Mismatch(tail string) bool { return strings.Contains(tail, "op.preamble.length <= op.nbytes") }

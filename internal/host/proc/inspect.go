@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 )
@@ -24,6 +25,15 @@ func Executable(pid int) (path string, args []string) {
 func HasLoaded(pid int, name string) bool {
 	maps, _ := os.ReadFile(file(pid, "maps"))
 	return bytes.Contains(maps, []byte(name))
+}
+
+// HasThread reports whether the process has a thread with one of these names.
+func HasThread(pid int, names ...string) bool {
+	paths, _ := filepath.Glob(file(pid, "task", "*", "comm"))
+	return slices.ContainsFunc(paths, func(path string) bool {
+		name, _ := os.ReadFile(path)
+		return slices.Contains(names, strings.TrimSpace(string(name)))
+	})
 }
 
 // Connections returns the local ports of the TCP connections to a port, by the inode that Sockets lists.

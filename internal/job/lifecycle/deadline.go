@@ -12,7 +12,7 @@ import (
 func (m *Machine) Deadline() time.Time {
 	all := []time.Time{m.lastCall, m.joinBy, m.shutdownBy, m.graceEnds, m.hurryAt}
 	for _, r := range m.roles {
-		all = append(all, r.readyBy, r.settleBy, r.explainBy, r.backBy, r.drainBy, r.killAt, r.giveUpAt)
+		all = append(all, r.readyBy, r.settleBy, r.inspectBy, r.explainBy, r.backBy, r.drainBy, r.killAt, r.giveUpAt)
 	}
 	all = slices.DeleteFunc(all, time.Time.IsZero)
 	if len(all) == 0 || m.stage == ended {
@@ -51,6 +51,7 @@ func (m *Machine) tick() {
 	}
 	for _, r := range m.roles {
 		m.expire(&r.settleBy)
+		m.expire(&r.inspectBy)
 		if m.expire(&r.drainBy) {
 			r.stopDraining()
 		}

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"slices"
 	"syscall"
+	"time"
 
 	"github.com/muster/muster/internal/diagnose"
 	"github.com/muster/muster/internal/job"
@@ -28,6 +29,15 @@ func (m *Machine) handle(event job.Event) {
 		if r := m.member(e.Process); r != nil && r.phase == running && r.Kind == job.Program {
 			r.evidence.Need(e.Process)
 			m.becomeSettling(r)
+		}
+	case job.Inspecting:
+		if r := m.member(e.Process); r != nil && r.untold() {
+			r.inspectBy = m.now.Add(min(inspectTime, m.spec.FailGrace))
+		}
+	case job.Inspected:
+		if r := m.member(e.Process); r != nil {
+			r.inspectBy = time.Time{}
+			r.evidence.Inspected(e.Holdup)
 		}
 	case job.Cleared:
 		m.cleared(e)

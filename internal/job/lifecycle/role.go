@@ -24,6 +24,8 @@ const (
 const (
 	// settleTime is how long a rank that may be the first cause gets to end by itself, with its own status.
 	settleTime = 2 * time.Second
+	// inspectTime is how long the other ranks are left alone while they are looked at.
+	inspectTime = 5 * time.Second
 	// killTime is how long SIGKILL may take. Freeing a GPU can be slow; a process in a dead mount never goes.
 	killTime = time.Minute
 )
@@ -49,7 +51,7 @@ type role struct {
 	whyRestart string // why that was not done, though the program could expect it
 
 	// Deadlines; zero when not set.
-	readyBy, settleBy, explainBy, backBy, drainBy, killAt, giveUpAt time.Time
+	readyBy, settleBy, inspectBy, explainBy, backBy, drainBy, killAt, giveUpAt time.Time
 }
 
 func newRole(spec job.Role) *role {
@@ -98,7 +100,7 @@ func (m *Machine) advanceRole(r *role) {
 	case settling:
 		// A pool's clients wait for the news, and one that has asked for a restart wants none.
 		enough := r.Kind == job.Workers && (r.evidence.Proven() || r.wanted)
-		if r.evidence.Live() == 0 || r.settleBy.IsZero() || r.evidence.Conclusive() || enough {
+		if r.inspectBy.IsZero() && (r.evidence.Live() == 0 || r.settleBy.IsZero() || r.evidence.Conclusive() || enough) {
 			m.settled(r)
 		}
 	case stopping:

@@ -112,6 +112,11 @@ func (s *scenario) play(t *testing.T, line testkit.Line) []string {
 			"raised": job.Raised{Process: p}, "needed": job.Needed{Process: p}, "ready": job.Ready{Process: p},
 			"signal": job.Signalled{Signal: unix.SignalNum(line.Arg), Again: line.Has("again")}, "stop": job.StopAsked{},
 			"open": job.Opened{Role: gang}, "drained": job.Drained{Role: gang}, "failed": job.Fail(job.ExitInternal, "a keeper was killed"),
+			"inspecting": job.Inspecting{Process: p},
+			"inspected": job.Inspected{Process: p, Holdup: job.Holdup{
+				Line: "ranks 0-1 have waited 3s in all_reduce 7 for rank 2", Suspects: job.RankSet{2},
+				StackOf: map[int]string{2: "main thread, innermost call first:\n  load  data.py:14\n"},
+			}},
 			"hung": job.Hung{Role: gang, Verdict: hang}, "mpi": job.Obstacle{Role: gang, Why: job.InMPIWorld},
 			"repair": job.Repair{Role: gang}, "evict": job.Evict{Role: gang, Ranks: job.RankSet{n}},
 		}[line.Verb]

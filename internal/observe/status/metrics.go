@@ -48,6 +48,8 @@ func (s Status) WriteMetrics(w io.Writer) error {
 		}
 		return float64(r.Wait.Seconds)
 	})
+	perRank("rank_awaited_seconds", "gauge", "How long the others have waited for the rank in the last minute.", func(r Rank) any { return float64(r.Awaited) })
+	perRank("rank_straggler", "gauge", "1 while the rank keeps slowing the others.", func(r Rank) any { return flag(r.Straggler) })
 	return out.Flush()
 }
 

@@ -81,7 +81,7 @@ func format(threads []thread, ours func(frame) bool) string {
 	return stack
 }
 
-var musterPythonFile = regexp.MustCompile(`(^|/)muster/((_pool|_group|torch|mindspore)/)?\w+\.py:`)
+var musterPythonFile = regexp.MustCompile(`(^|/)muster/((_pool|_group|torch|mindspore)/)?\w+\.py:|/muster-hook/`)
 
 // inMusterPython takes in the line that starts a worker, which has no file.
 func inMusterPython(f frame) bool {
@@ -89,8 +89,9 @@ func inMusterPython(f frame) bool {
 }
 
 // FromFaulthandler reads what Python's faulthandler writes, the main thread last.
-func FromFaulthandler(dump string) string {
-	var threads []thread
+func FromFaulthandler(dump string) string { return format(faulthandlerThreads(dump), inMusterPython) }
+
+func faulthandlerThreads(dump string) (threads []thread) {
 	for line := range strings.Lines(dump) {
 		rest, isFrame := strings.CutPrefix(strings.TrimSpace(line), `File "`)
 		if strings.Contains(line, "most recent call first") {
@@ -102,7 +103,7 @@ func FromFaulthandler(dump string) string {
 		}
 	}
 	slices.Reverse(threads)
-	return format(threads, inMusterPython)
+	return threads
 }
 
 // FromPySpy reads the output of `py-spy dump --json`.

@@ -58,8 +58,13 @@ type Rank struct {
 	Silent     Seconds `json:"silent_seconds"` // since its last output, or its start
 	Task       string  `json:"task"`
 	Wait       *Wait   `json:"wait"`
-	SpinningIn string  `json:"spinning_in"` // the communication library that takes all its CPU time, if one does
-	Breakpoint string  `json:"breakpoint"`  // file:line, while it is in pdb
+	SpinningIn string  `json:"spinning_in"`     // the communication library that takes all its CPU time, if one does
+	Breakpoint string  `json:"breakpoint"`      // file:line, while it is in pdb
+	At         string  `json:"at"`              // its main thread's place in the program, as in "data.py:14", if the hook tells
+	Unseen     string  `json:"unseen"`          // why its collectives cannot be seen
+	Awaited    Seconds `json:"awaited_seconds"` // how long the others have lately waited for it
+	Lately     Seconds `json:"-"`               // out of how long
+	Straggler  bool    `json:"straggler"`
 	Stack      string  `json:"stack,omitempty"`
 	Crash      *Crash  `json:"crash,omitempty"` // only agents send it, to the leader
 }
@@ -84,9 +89,12 @@ type Wait struct {
 	Kind WaitKind `json:"kind"`
 	What string   `json:"what"` // as in "a barrier"
 	// For is who it waits for, where that is known, folded as in "2,5-7".
-	For     string  `json:"for"`
-	Seconds Seconds `json:"seconds"`
+	For      string  `json:"for"`
+	Seconds  Seconds `json:"seconds"`
+	Site     string  `json:"site"`     // where it was called, as in "train.py:88", if that is known
+	Mismatch string  `json:"mismatch"` // what other ranks have called instead
 
+	Call    string      `json:"-"` // tells apart the collectives of different groups
 	Missing job.RankSet `json:"-"` // For, where the diagnosis is made
 	AtExit  bool        `json:"-"` // a process may wait here in order to exit
 }
@@ -96,7 +104,15 @@ func (w Wait) String() string {
 	if w.Kind == ForKey {
 		return "for " + printable.Line(w.What)
 	}
-	return "in " + printable.Line(w.What)
+	return "in " + printable.Line(w.What) + AtSite(w.Site)
+}
+
+// AtSite follows the name of a call.
+func AtSite(site string) string {
+	if site == "" {
+		return ""
+	}
+	return " (" + printable.Line(site) + ")"
 }
 
 // Seconds is a duration as JSON and metrics have it.

@@ -33,12 +33,16 @@ func (s Status) WriteTable(w io.Writer, all bool) error {
 	if s.Pool != nil {
 		task = "TASK\t"
 	}
-	fmt.Fprintf(table, "\nRANKS\tHOST\tPID\tSTATE\tCPU\tMEMORY\tSILENT\t%sWAITING\n", task)
+	awaited := ""
+	if slices.ContainsFunc(s.Ranks, func(r Rank) bool { return r.Awaited > 0 }) {
+		awaited = "AWAITED\t"
+	}
+	fmt.Fprintf(table, "\nRANKS\tHOST\tPID\tSTATE\tCPU\tMEMORY\tSILENT\t%s%sWAITING\n", awaited, task)
 	for _, alike := range groupBy(s.Ranks, func(r Rank) string {
 		if all || len(s.Ranks) <= unfolded {
 			return strconv.Itoa(r.Rank)
 		}
-		return state(r) + "\t" + r.Task + "\t" + waiting(r, false)
+		return state(r) + "\t" + r.Task + "\t" + waiting(r, false) + strconv.FormatBool(r.Straggler)
 	}) {
 		first := alike[0]
 		cells := []string{ranksOf(alike).String(), hosts(alike), "-", state(first), "-", "-", "-"}
@@ -50,10 +54,18 @@ func (s Status) WriteTable(w io.Writer, all bool) error {
 			cells[5] = span(alike, func(r Rank) int64 { return r.Memory }, size)
 			cells[6] = span(alike, func(r Rank) Seconds { return r.Silent }, Seconds.String)
 		}
+		if awaited != "" {
+			cells = append(cells, span(alike, func(r Rank) Seconds { return r.Awaited }, func(v Seconds) string { return fmt.Sprintf("%.1fs", float64(v)) }))
+		}
 		if s.Pool != nil {
 			cells = append(cells, cmp.Or(fmt.Sprintf("%.30s", printable.Line(first.Task)), "-"))
 		}
 		fmt.Fprintln(table, strings.Join(append(cells, waiting(first, true)), "\t"))
+	}
+	for _, alike := range groupBy(s.Ranks, func(r Rank) string { return r.Unseen }) {
+		if why := alike[0].Unseen; why != "" {
+			fmt.Fprintf(table, "\ncannot see the collectives of %s: %s\n", ranksOf(alike).Named(), printable.Line(why))
+		}
 	}
 	return table.Flush()
 }

@@ -1,11 +1,16 @@
 package proto
 
 import (
+	"time"
+
+	"github.com/muster/muster/internal/diagnose"
 	"github.com/muster/muster/internal/observe/status"
 	"github.com/muster/muster/internal/wire"
 )
 
-func init() { wire.Register(Inspect{}, status.Status{}, Probe{}, Probed{}, Dump{}, Progress{}) }
+func init() {
+	wire.Register(Inspect{}, status.Status{}, Probe{}, Probed{}, Dump{}, Progress{}, Watching{})
+}
 
 // Depth is how closely to look at a job. Each takes in those before it.
 type Depth int
@@ -28,6 +33,9 @@ type Probe struct {
 	Depth   Depth
 	Port    int    `json:",omitempty"` // if set, the ranks' connections to it are listed
 	Library string `json:",omitempty"` // a part of a shared library's path
+
+	Collectives  bool `json:",omitempty"` // the hooks are asked where the ranks are
+	AfterFailure bool `json:",omitempty"` // and a rank's last collective may have timed out
 }
 
 // Probed is what an agent sees.
@@ -37,6 +45,18 @@ type Probed struct {
 	Suspended   bool        // by the user's Ctrl-Z, or by a slow reader of the output
 	HasLibrary  bool        // its first rank has loaded that
 	Connections map[int]int `json:",omitempty"` // ranks, by the local ports of those connections
+
+	Records         diagnose.Records `json:",omitzero"`
+	SinceCollective *status.Seconds  `json:",omitempty"` // the last that a hook saw finish
+}
+
+// LongWait is how long a wait lasts before the user is told what it is for.
+const LongWait = 5 * time.Second
+
+// Watching is what an agent says by itself of its ranks' hooks, when that changes.
+type Watching struct {
+	Any     bool // some rank has made a group
+	Blocked bool // some rank has been in one collective for LongWait
 }
 
 // Dump asks a client for the stacks of its process. It answers with a Dump whose body they are.

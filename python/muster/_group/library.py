@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import json
 import os
 import signal
+import sys
 import threading
 
 from muster._errors import Error, from_reply
@@ -42,6 +44,9 @@ class Library:
         self.run: Callable[..., bytes | None] = make_run(threading.main_thread().ident)
         self.forked = False
         os.register_at_fork(after_in_child=self._forked)
+        if hook := sys.modules.get("_muster_hook"):  # which then tells `muster status` where this rank waits
+            with contextlib.suppress(Exception):
+                hook.part("watcher").follow_muster()
 
     def _forked(self) -> None:
         """Go's threads are not in the child, so any call might wait for them for ever."""

@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from typing import Any
 
 FOLDER = os.path.dirname(__file__)
+DUMP_STACKS = 60  # a real-time signal that nothing else is known to use
+pid, rank = 0, ""  # of the rank, which a forked child is not
 
 
 def part(name: str) -> "Any":
@@ -38,11 +40,43 @@ def _catch_breakpoints() -> None:
 
 def enter_rank() -> None:
     """Sets up this process as a rank. A rank that is forked from a warm parent calls it after the fork."""
-    for step in (_catch_breakpoints,):
+    global pid, rank
+    pid, rank = os.getpid(), os.environ.get("MUSTER_RANK", "")
+    for step in (_catch_breakpoints, _offer_stacks, _await_torch):
         try:
             step()
         except Exception:
             pass
+
+
+def _offer_stacks() -> None:
+    """On a signal, faulthandler writes all stacks, without the GIL, to a file that the agent opens through /proc."""
+    import faulthandler
+
+    signal = __import__("_signal")
+    path = FOLDER + "/stacks." + str(pid)
+    file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+    os.unlink(path)
+    signal.signal(DUMP_STACKS, signal.SIG_IGN)  # for when the handler is gone, after exec or at exit
+    faulthandler.register(DUMP_STACKS, file)
+    os.register_at_fork(after_in_child=lambda: faulthandler.unregister(DUMP_STACKS))
+
+
+class _await_torch:
+    """Finds no module, but sees the first import after torch.distributed's."""
+
+    def __init__(self) -> None:
+        sys.meta_path.insert(0, self)
+        self.find_spec()
+
+    def find_spec(self, *_: object) -> None:
+        c10d = sys.modules.get("torch.distributed.distributed_c10d")
+        if c10d and hasattr(c10d, "new_group"):
+            sys.meta_path = [finder for finder in sys.meta_path if finder is not self]  # the import is reading the old
+            try:
+                part("watcher").follow_torch(c10d)
+            except Exception:
+                pass
 
 
 def _leave_path() -> None:

@@ -1,0 +1,6 @@
+//go:build !linux
+
+package hook
+
+// Dump needs Linux.
+func Dump(pid, thread int) string { return "" }

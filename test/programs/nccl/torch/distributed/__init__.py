@@ -1,0 +1,1 @@
+from . import distributed_c10d  # noqa: F401
