@@ -21,6 +21,7 @@ RECIPES = {
     for command, shown in re.findall(r"^\$ (.*)\n((?:(?!\$ ).*\n)*)", block, re.MULTILINE)
 }
 [DDP] = (command for command in RECIPES if "ddp_digits" in command)  # test_torch.py runs it, beside torchrun
+STUCK = [command for command in RECIPES if re.search("stuck.py|grep waited", command)]  # a job, and a look at it
 
 
 def steady(lines):

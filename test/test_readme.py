@@ -42,13 +42,22 @@ def shell(muster):
     return run_anywhere
 
 
-@pytest.mark.parametrize("command", [command for command in readme.RECIPES if command != readme.DDP])
+@pytest.mark.parametrize(
+    "command", [command for command in readme.RECIPES if command not in (readme.DDP, *readme.STUCK)]
+)
 def test_recipe(shell, command):
     shown, job = readme.RECIPES[command], shell(command)
     verdict = [line.removeprefix("muster: ") for line in shown if line.startswith("muster: ")]
     assert job.returncode == (1 if verdict else 0), job.stderr
     if shown:
         assert readme.steady(job.said if verdict else job.stdout.splitlines()) == readme.steady(verdict or shown)
+
+
+def test_the_job_that_is_stuck(muster, shell):
+    run, look = readme.STUCK
+    path = f"{BIN}:{Path(beds.python('torch')).parent}:{os.environ['PATH']}"
+    muster.spawn(*run.split(), env={"PATH": path}).expect(f"^{re.escape(readme.RECIPES[run][0])}$")
+    assert [re.sub(r"\d+s in", "41s in", line) for line in shell(look).lines] == readme.RECIPES[look]
 
 
 @pytest.mark.parametrize("program", readme.PROGRAMS, ids=lambda _: "python")

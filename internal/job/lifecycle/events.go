@@ -31,7 +31,7 @@ func (m *Machine) handle(event job.Event) {
 			m.becomeSettling(r)
 		}
 	case job.Inspecting:
-		if r := m.member(e.Process); r != nil && r.untold() {
+		if r := m.member(e.Process); r != nil && (r.phase == running || r.phase == settling) {
 			r.inspectBy = m.now.Add(min(inspectTime, m.spec.FailGrace))
 		}
 	case job.Inspected:
