@@ -73,7 +73,7 @@ def test_a_straggler_is_named_and_an_even_job_names_nobody(muster):
     with reserved_port() as port:
         program = beds.python("torch"), STALLS, "even", "anew", "straggler"
         job = muster.start("run", "-n", 4, "--http", f"127.0.0.1:{port}", *program)
-        job.expect("^even$", 4)
+        job.expect("^training$", 4)
     began = status(muster)["seconds"]
     while (seen := status(muster))["seconds"] < began + 6:
         assert not any(rank["straggler"] for rank in seen["ranks"]), seen

@@ -223,7 +223,7 @@ func (l *Leader) serveInspect(c *client, call uint64, m proto.Inspect) error {
 		only = c.conn
 	}
 	c.inspections++
-	l.probe(proto.Probe{Depth: m.Depth, Collectives: true}, only, func(s snapshot) {
+	l.inspectWith(proto.Probe{Depth: m.Depth, Collectives: true}, only, func(s snapshot) {
 		c.inspections--
 		c.reply(call, s.public())
 	})

@@ -39,7 +39,7 @@ func (m *stallMonitor) explainWait(of string) (what string, lasted status.Second
 	f := m.finding
 	if !f.looking && time.Now().After(f.renewAt) {
 		f.looking = true
-		m.probe(proto.Probe{Depth: proto.Processes, Collectives: true}, nil, func(s snapshot) {
+		m.inspectWith(proto.Probe{Depth: proto.Processes, Collectives: true}, nil, func(s snapshot) {
 			f.looking, f.what, f.renewAt = false, "", time.Now().Add(longWait)
 			if chain := diagnose.LongestChain(s.Ranks); chain.Holds != nil {
 				longest, _ := diagnose.LongestHold(s.Ranks)
@@ -65,7 +65,7 @@ func (l *Leader) findHoldup(exit job.Exit) {
 	}
 	a.inspected = true
 	l.step(job.Inspecting{Process: exit.Process})
-	l.probe(proto.Probe{Depth: proto.Stacks, Collectives: true, AfterFailure: true}, nil, func(s snapshot) {
+	l.inspectWith(proto.Probe{Depth: proto.Stacks, Collectives: true, AfterFailure: true}, nil, func(s snapshot) {
 		l.step(job.Inspected{Process: exit.Process, Holdup: diagnose.FindHoldup(s.Status, exit.Rank)})
 	})
 }

@@ -62,10 +62,10 @@ func (s snapshot) public() status.Status {
 // inspect looks at the job, and calls then when the agents have answered or have had their time. With only, it asks
 // that agent alone.
 func (l *Leader) inspect(depth proto.Depth, only *conn, then func(snapshot)) {
-	l.probe(proto.Probe{Depth: depth, Collectives: depth == proto.Stacks}, only, then)
+	l.inspectWith(proto.Probe{Depth: depth, Collectives: depth == proto.Stacks}, only, then)
 }
 
-func (l *Leader) probe(message proto.Probe, only *conn, then func(snapshot)) {
+func (l *Leader) inspectWith(message proto.Probe, only *conn, then func(snapshot)) {
 	depth := message.Depth
 	if depth == proto.Leader || l.attempt.began.IsZero() {
 		then(l.snapshot(nil, nil))

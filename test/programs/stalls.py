@@ -33,6 +33,7 @@ def reduce(group=None, size=4):
 def train(name, delay):
     layers = [torch.nn.Linear(600, 600) for _ in range(2)]
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*layers), bucket_cap_mb=1)
+    print("training", flush=True)
     while not over(name):
         time.sleep(0.1 + delay * (RANK == 2))
         model(torch.ones(2, 600)).sum().backward()
