@@ -6,6 +6,7 @@ import contextlib
 import os
 import re
 import socket
+import stat
 import struct
 import time
 from collections.abc import Iterator
@@ -30,9 +31,8 @@ def stop_accepting(size: int) -> None:
     """Release the newest group from its wait for peers to connect, by connecting as each of them and hanging up."""
     for epoll in _epolls()[-1:]:
         for listener in filter(_listens, _sockets(epoll)):
-            family = listener.getsockopt(socket.SOL_SOCKET, socket.SO_DOMAIN)
             for peer in range(size):
-                with contextlib.suppress(OSError), socket.socket(family) as sock:
+                with contextlib.suppress(OSError), socket.socket(listener.family) as sock:
                     sock.settimeout(1)
                     sock.connect(listener.getsockname())
                     sock.sendall(struct.pack("n", peer))
@@ -62,13 +62,15 @@ def _epolls() -> list[int]:
 def _sockets(epoll: int) -> Iterator[socket.socket]:
     for fd, inode in _WATCHED.findall(_read(f"fdinfo/{epoll}")):
         try:
-            # With the flag, Python leaves the socket's mode alone, whatever the program's default timeout.
-            sock = socket.fromfd(int(fd), socket.AF_INET, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+            status = os.fstat(copy := os.dup(int(fd)))
         except OSError:
             continue
-        with sock:
-            if os.fstat(sock.fileno()).st_ino == int(inode, 16):  # else the number has just gone to another file
-                yield sock
+        if not stat.S_ISSOCK(status.st_mode) or status.st_ino != int(inode, 16):  # the number may have been reused
+            os.close(copy)
+            continue
+        # With the flag, Python leaves the socket's mode alone, whatever the program's default timeout.
+        with socket.socket(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK, fileno=copy) as sock:
+            yield sock
 
 
 def _listens(sock: socket.socket) -> bool:
