@@ -68,3 +68,18 @@ def test_a_worker_that_is_stuck_is_replaced_too(pool):
     eventually(futures[0].done)
     assert pool.repair() == [0, 1]
     assert [kept for _, kept, _ in pool.submit_sync(count)] == [None, None, 2]
+
+
+def test_an_error_about_another_rank_is_known_by_its_type(pool):
+    def step():
+        if m.rank() == 0:
+            raise m.RankDied("in words that muster never uses")
+        try:
+            m.barrier()
+        except m.Error:
+            pass
+        if m.rank() == 1:
+            raise ValueError("the cause")
+
+    with pytest.raises(m.TaskError, match="the cause"):
+        pool.submit_sync(step)

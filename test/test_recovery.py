@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+import beds
 from beds.network import Network
 from gangs import agents, finish
 from harness import PROGRAMS, eventually
@@ -28,11 +29,12 @@ def start(muster, *faults):
 
 
 def test_a_killed_rank_is_replaced_and_the_others_keep_their_state(muster):
-    job = run(muster, "2.0.3=kill")
+    job = run(muster, "2.0.3=0.0.3,kill", flags=["--trace", "trace.json"])
     assert job.lines == results(0, 0, 1)
     assert "rank 2" in job.said[0] and "SIGKILL" in job.said[0]
     assert job.said[1:] == ["recovering (1 of 3): rank 2 starts again, and ranks 0-1 keep their state"]
     assert muster.report()["attempts"][0]["replaced"] == [2]
+    assert "recover" in Path("trace.json").read_text()
     assert not Path("2.1.2").exists(), "the replacement repeated a step"
 
 
@@ -112,6 +114,24 @@ def test_a_death_outside_the_function_brings_a_whole_restart(muster):
     assert set(job.lines) - {"asleep"} == set(results(1, 1, 1)) and "not in a recoverable function" in job.stderr
 
 
+def test_an_mpi_world_restarts_whole(muster):
+    script = muster.script("""
+        import os, muster
+        from mpi4py import MPI
+        born = os.environ["MUSTER_ATTEMPT"]
+
+        @muster.recoverable
+        def meet():
+            muster.barrier()
+            (MPI.COMM_WORLD.rank, born) == (1, "0") and os._exit(1)
+
+        meet()
+        print("born", born)
+    """)
+    job = muster.run("run", "-n", 2, "--max-restarts", 1, beds.python("torch"), script)
+    assert job.lines == ["born 1"] * 2 and any("MPI" in line for line in job.said)
+
+
 def test_the_budget_runs_out(muster):
     job = run(muster, "0.0.1=kill", "1.1.3=raise", restarts=1, status=1)
     assert job.lines == [] and muster.report()["culprit"]["rank"] == 1
@@ -156,9 +176,9 @@ def test_waits_for_other_survivors_are_woken(muster):
         @muster.recoverable
         def wait():
             rank, world = muster.rank(), muster.world()
-            world.barrier()
             if os.environ["MUSTER_ATTEMPT"] == "0":
                 try:
+                    world.barrier()
                     rank == 3 and os._exit(1)
                     muster.barrier() if rank == 2 else world.recv(bytearray(1), 1 - rank)
                 except muster.RankDied as error:

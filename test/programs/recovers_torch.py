@@ -74,6 +74,22 @@ def hsdp():
     train()
 
 
+def fsdp():
+    from torch.distributed.fsdp import fully_shard
+
+    born = attempt()
+
+    @muster.recoverable
+    def train():
+        dist.init_process_group("gloo")
+        muster.catch_up(0, fully_shard(net()))
+        muster.barrier()
+        die_if((RANK, attempt()) == (1, 0))
+
+    train()
+    print("born", born)
+
+
 def waits():
     """Rank 1 dies while the others wait for each other, then as they make a group, then before they use the store."""
     born = attempt()
@@ -104,7 +120,7 @@ def repeats():
 
     @muster.recoverable
     def train():
-        dist.init_process_group(sys.argv[2])
+        dist.init_process_group("gloo")
         muster.catch_up(attempt(), model, optimizer)
         assert all(parameter.grad is None for parameter in model.parameters())
         kept["old"], kept["ddp"] = kept.get("ddp"), nn.parallel.DistributedDataParallel(model)
@@ -120,7 +136,5 @@ def repeats():
         print(*usage[last // 4], *usage[last])
 
 
-if sys.argv[2:] == ["muster"]:
-    import muster.torch
 globals()[sys.argv[1]]()
 dist.destroy_process_group()
