@@ -66,6 +66,7 @@ bench: build $(VENV)/.ready
 	@test/beds/install.sh peers
 	@$(VENV)/bin/python bench/launch.py
 	@$(VENV)/bin/python bench/hook.py
+	@$(VENV)/bin/python bench/warm.py
 	@$(VENV)/bin/python bench/pool.py
 	@go run ./bench/gopool
 	@$(VENV)/bin/python bench/collectives.py

@@ -1,6 +1,7 @@
 package agent
 
 import (
+	"cmp"
 	"slices"
 	"sync"
 	"time"
@@ -39,6 +40,7 @@ type meter struct {
 // subject is what a probe needs to know of a rank, copied on the loop.
 type subject struct {
 	status.Rank
+	root    int // what is measured while the rank has no process
 	usage   proc.Usage
 	member  *member
 	clients []*localClient
@@ -64,6 +66,9 @@ func (a *Agent) probe(call uint64, m proto.Probe) {
 		} else if tail, began := r.crash(); !began.IsZero() && g.role.Kind != job.Workers {
 			s.Crash = &status.Crash{Tail: tail, Ago: time.Since(began)}
 		}
+	}
+	if g.awaitsParent() { // whose imports are the ranks' progress
+		subjects[0].root = g.keeper.PID()
 	}
 	for _, c := range a.clients.all() {
 		if r := g.memberOf(c); r != nil {
@@ -92,7 +97,7 @@ func (m *meter) measure(subjects []subject) (transfers bool) {
 	pids := make([]int, len(subjects))
 	for i, s := range subjects {
 		if s.State != status.Exited {
-			pids[i] = s.PID
+			pids[i] = cmp.Or(s.PID, s.root)
 		}
 	}
 	if time.Since(m.at) > longestWindow {

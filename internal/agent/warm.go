@@ -47,6 +47,11 @@ func (g *group) useParent(parent *warm.Parent) {
 	}
 }
 
+// awaitsParent reports whether all the ranks have yet to be forked.
+func (g *group) awaitsParent() bool {
+	return g.parent != nil && g.keeper != nil && !slices.ContainsFunc(g.members, func(m *member) bool { return m.PID != 0 })
+}
+
 // noteWarm says, once, why something is not warm. The first agent speaks for all, which would mostly say the same.
 func (a *Agent) noteWarm(note proc.ForkNote) {
 	line := "warm start: " + note.Text

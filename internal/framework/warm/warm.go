@@ -146,7 +146,7 @@ func parse(c job.Command) (s settings, _ error) {
 		if !isOption {
 			return settings{Program: args[i], Arguments: len(args) - i - 1}, nil
 		}
-		options = strings.TrimLeft(options, "bBdOPqRsuv")
+		options = strings.TrimLeft(options, "bBOPqRsu")
 		if options == "" && args[i] != "-" {
 			continue
 		}

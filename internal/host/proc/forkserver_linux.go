@@ -38,7 +38,6 @@ type forkServer struct {
 	why     string // it ended; to be read after that
 	served  bool   // ever
 	used    bool   // since the last sweep
-	retired bool
 }
 
 type forkRequest struct {
@@ -68,13 +67,13 @@ func (t *processTree) serverFor(p Process) *forkServer {
 	s := &forkServer{command: *p.ForkServer, cpus: len(p.CPUs), ended: make(chan struct{}), why: "its parent has died"}
 	t.servers = append(t.servers, s)
 	if err := s.start(p.CPUs); err != nil {
-		s.why, s.retired = err.Error(), true
+		s.why = err.Error()
 		close(s.ended)
 		return s
 	}
-	t.ownGroups[s.group] = true
 	go func() {
 		defer close(s.ended)
+		defer s.control.Close()
 		for lines := bufio.NewScanner(s.control); lines.Scan(); {
 			if why, last := strings.CutPrefix(lines.Text(), "cold "); last {
 				s.why = why
@@ -101,21 +100,31 @@ func (s *forkServer) start(cpus []int) error {
 	return nil
 }
 
-func (s *forkServer) retire() {
-	if !s.retired {
-		s.retired = true
-		syscall.Kill(-s.group, syscall.SIGKILL)
-		s.control.Close()
+// runs is false once the server's socket has closed, after which the number of its group may become another's.
+func (s *forkServer) runs() bool {
+	select {
+	case <-s.ended:
+		return false
+	default:
+		return true
 	}
 }
 
-// retireServers ends and forgets the servers that match.
-func (t *processTree) retireServers(match func(*forkServer) bool) {
+func (s *forkServer) end() {
+	if s.runs() {
+		syscall.Kill(-s.group, syscall.SIGKILL)
+		s.control.Close()
+		<-s.ended
+	}
+}
+
+// endServers ends and forgets the servers that match.
+func (t *processTree) endServers(match func(*forkServer) bool) {
 	t.servers = slices.DeleteFunc(t.servers, func(s *forkServer) bool {
 		if !match(s) {
 			return false
 		}
-		s.retire()
+		s.end()
 		return true
 	})
 }
@@ -123,7 +132,7 @@ func (t *processTree) retireServers(match func(*forkServer) bool) {
 // isServer reports whether a child is in a server's group.
 func (t *processTree) isServer(pid int) bool {
 	group, _ := unix.Getpgid(pid)
-	return slices.ContainsFunc(t.servers, func(s *forkServer) bool { return !s.retired && s.group == group })
+	return slices.ContainsFunc(t.servers, func(s *forkServer) bool { return s.runs() && s.group == group })
 }
 
 // requestFork asks for a process. The answer comes to t.forked.
@@ -174,15 +183,14 @@ func (t *processTree) runForked(o *spawnOrder, files *wire.Blob) bool {
 		return true
 	}
 	if s.served {
-		t.retireServers(func(other *forkServer) bool { return other == s })
+		t.endServers(func(other *forkServer) bool { return other == s })
 	}
 	if s.served && !f.retried {
 		o.fork = t.requestFork(o.Process)
 		o.fork.retried = true
 		return false
 	}
-	s.retire()
-	<-s.ended
+	s.end()
 	t.report(ForkNote{Text: s.why, Cold: true})
 	o.fork, o.ForkServer = nil, nil
 	return false

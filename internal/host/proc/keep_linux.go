@@ -45,7 +45,7 @@ type processTree struct {
 	cleanupList []string
 	leftovers   string // a glob pattern
 	finishing   bool
-	sweeping    bool // it is finishing, but will go on with its fork servers
+	sweeping    bool // from a Sweep to the next Spawn
 	killing     bool
 	killBy      time.Time
 	done        bool
@@ -143,7 +143,7 @@ func (t *processTree) finished() {
 		t.report(allGone{})
 		return
 	}
-	t.finishing, t.sweeping, t.killing, t.killBy, t.leftovers = false, false, false, time.Time{}, ""
+	t.finishing, t.leftovers = false, ""
 	clear(t.signalled)
 	clear(t.ownGroups)
 	for _, s := range t.servers {
@@ -157,6 +157,9 @@ func (t *processTree) report(message any) { t.conn.Send(wire.Frame{Message: mess
 func (t *processTree) take(order wire.Frame) {
 	switch o := order.Message.(type) {
 	case spawnOrder:
+		if t.sweeping { // only now, since a SIGKILL for the last processes may have crossed the report
+			t.sweeping, t.killing, t.killBy = false, false, time.Time{}
+		}
 		t.lastEnv = slices.Concat(t.lastEnv[:o.SameEnv], o.Command.Env)
 		o.Command.Env = slices.Clip(t.lastEnv)
 		t.queued = append(t.queued, wire.Frame{Message: o, Body: order.Body})
@@ -165,7 +168,7 @@ func (t *processTree) take(order wire.Frame) {
 		t.signalQueued(o)
 	case finishOrder:
 		t.finishing, t.sweeping = true, o.KeepServers
-		t.retireServers(func(s *forkServer) bool { return !o.KeepServers || !s.used })
+		t.endServers(func(s *forkServer) bool { return !o.KeepServers || !s.used })
 		t.signalQueued(signalOrder{Signal: syscall.SIGKILL})
 	case cleanupOrder:
 		t.cleanupList = o.Paths
@@ -231,6 +234,8 @@ func (t *processTree) reap() bool {
 		}
 		c := t.children[pid]
 		switch {
+		case c == nil && status.Stopped() && t.isServer(pid): // it would hold up the next fork for ever
+			syscall.Kill(pid, syscall.SIGCONT)
 		case c == nil: // an adopted orphan
 		case status.Stopped():
 			t.report(Paused{c.id, status.StopSignal()})
@@ -269,6 +274,6 @@ func (t *processTree) killRest() bool {
 		t.killBy = time.Now().Add(killTimeout)
 	}
 	killed, denied := killChildren(func(pid int) bool { return !t.isServer(pid) }, t.ownGroups)
-	hasServer := slices.ContainsFunc(t.servers, func(s *forkServer) bool { return !s.retired })
+	hasServer := slices.ContainsFunc(t.servers, (*forkServer).runs)
 	return (len(killed) > 0 || !denied && !hasServer) && time.Now().Before(t.killBy)
 }

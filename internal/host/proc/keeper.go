@@ -120,6 +120,9 @@ func NewKeeper() (*Keeper, error) {
 	return &Keeper{conn: wire.NewConn(ours), pid: pid}, nil
 }
 
+// PID is the keeper's own.
+func (k *Keeper) PID() int { return k.pid }
+
 // Follow passes the keeper's reports to report, up to Done, and returns when the keeper has exited.
 func (k *Keeper) Follow(report func(any)) {
 	defer keepAwake(k.pid)()

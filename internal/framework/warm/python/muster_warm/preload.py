@@ -6,6 +6,7 @@ one exits. If not, the fork says why and exits, and the old parent goes on as if
 
 from __future__ import annotations
 
+import gc
 import itertools
 import marshal
 import os
@@ -13,6 +14,7 @@ import random
 import re
 import signal
 import sys
+import tempfile
 import weakref
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
@@ -40,10 +42,16 @@ class Preloader:
         self.generators: weakref.WeakSet[random.Random] = weakref.WeakSet()  # that nobody has seeded
 
     def run(self) -> None:
+        # Imports make little garbage, and looking for it takes a good part of their time.
+        threshold = gc.get_threshold()
+        gc.set_threshold(0)
         if self._take(self.plan.steps, nested=False):
             for package, module in LAZY.items():
                 if package in sys.modules:
                     self._take([Import(module, optional=True, lazy=True)], nested=True)
+        if not gc.get_threshold()[0]:
+            gc.set_threshold(*threshold)
+        gc.freeze()  # else each rank's collector would write to, and so copy, most of the shared pages
 
     def _take(self, steps: Sequence[Step], nested: bool) -> bool:
         """Returns whether later imports may still be preloaded."""
@@ -61,7 +69,7 @@ class Preloader:
                 step = imports[at]
                 if failed and not step.optional:
                     raise Cold(f"importing {step.module} fails: {why}")
-                if not failed and not step.lazy:
+                if not failed and not nested:
                     self.left_out[step.module if package in sys.modules or at else package] = why
                 # What had gone well before the trouble, such as the torch beneath another package, is done again.
                 again = [Assign(*each) if isinstance(each, tuple) else Import(each, optional=True) for each in before]
@@ -147,7 +155,9 @@ class _Trial:
         self.preloader = preloader
         self.events: list[tuple[str, str | tuple[str, str]]] = []  # a package, and its module or the variable it set
         self.values: list[weakref.ref[_RankValue]] = []
-        self.pids: list[_Pid] = []
+        self.pids: list[tuple[str, _Pid]] = []  # by the package that asked
+        self.ready_for_forks: set[str] = set()
+        self.first_folders = os.getcwd(), sys.path[0]
         self.watching = False
         self.at = 0
         self.torch_seed: int | None = None
@@ -184,8 +194,10 @@ class _Trial:
                 self._reject(f"{type(error).__name__}: {error}", failed=True)
             if len(sys.modules) != loaded:
                 self.watching = False
-                if why := self._inspect(descriptors):
-                    self._reject(why, finished=True)
+                if self._inspect(descriptors):
+                    gc.collect()  # it may be only garbage
+                    if why := self._inspect(descriptors):
+                        self._reject(why, finished=True)
                 self.watching = True
         undo()
         process.die_with_parent(False)
@@ -211,6 +223,7 @@ class _Trial:
         for frame in frames:
             with open(frame.f_code.co_filename if os.path.isfile(frame.f_code.co_filename) else os.devnull, "rb") as f:
                 sets_variables |= bool(_SETS_VARIABLES.search(b"".join(f.readlines()[frame.f_lineno - 1 :])))
+        process.kill_children()
         with open(self.verdict, "wb") as pipe:
             marshal.dump((self.at, why.partition("\n")[0], failed, before, sets_variables), pipe)
         os._exit(0)
@@ -236,22 +249,26 @@ class _Trial:
         def getpid(original: Callable[[], int] = os.getpid) -> int:
             if not self.watching or _importer() in _TRUSTED:
                 return original()
-            self.pids.append(_Pid(original()))
-            return self.pids[-1]
+            self.pids.append((_importer(), _Pid(original())))
+            return self.pids[-1][1]
 
         replaced.append((os, "getpid", os.getpid, getpid))
         os.getpid = getpid
         before(os, "urandom", lambda _: self.distrust("draws random bytes"))
         before(random, "_urandom", lambda _: self.distrust("draws random bytes"))
         before(random, "seed", lambda *_, **__: self._reject("seeds Python's random numbers"))
+        before(tempfile, "mkdtemp", lambda *_, **__: self._reject("makes a temporary folder"))
+        before(os, "register_at_fork", lambda **_: self.ready_for_forks.add(_importer()))
         before(random.Random, "seed", seeded)
         os.environ.__class__ = os.environb.__class__ = _watched_environ(self)
+        self.native_reads = process.NativeReads(self.preloader.rank_variables)
         sys.meta_path.insert(0, self)
         self.watching = True
 
         def undo() -> None:
             self.watching = False
             sys.meta_path.remove(self)
+            self.native_reads.close()
             os.environ.__class__ = os.environb.__class__ = os._Environ
             for owner, name, original, watched in replaced:
                 if getattr(owner, name) is watched:
@@ -280,6 +297,8 @@ class _Trial:
             return None
         if self.torch_seed is None and (generator := _torch_generator()):
             self.torch_seed = generator.initial_seed()
+        if variable := self.native_reads.first():
+            self._reject(f"reads {variable}")
         if name == "mpi4py.MPI":
             self._reject("initialises MPI")
         self.events.append((name.partition(".")[0], name))
@@ -299,8 +318,11 @@ class _Trial:
             return "initialises CUDA"
         if any(value() is not None for value in self.values):
             return "keeps a copy of the rank's variables"
-        if any(sys.getrefcount(self.pids[i]) > 2 for i in range(len(self.pids))):  # the list's, and the argument
+        # The tuple has one reference, and the argument is another.
+        if any(sys.getrefcount(each[1]) > 2 and each[0] not in self.ready_for_forks for each in self.pids):
             return "keeps its process id"
+        if name := self.native_reads.first():
+            return f"reads {name}"
         if process.mpi_is_initialised():
             return "initialises MPI"
         if process.threads():
@@ -311,8 +333,8 @@ class _Trial:
             return f"keeps {opened[0]} open"
         if any(mode == "rw-s" and "__KMP_REGISTERED_LIB" not in file for mode, file in process.mappings()):
             return "makes shared memory"
-        if any("TemporaryDirectory" in repr(each.func) for each in weakref.finalize._registry.values()):  # type: ignore[attr-defined]
-            return "makes a temporary folder"
+        if (os.getcwd(), sys.path[0]) != self.first_folders:
+            return "changes the working folder, or the first on sys.path"
         if signal.getitimer(signal.ITIMER_REAL)[0]:
             return "sets an alarm"
         if self.torch_seed is not None and _torch_generator().initial_seed() != self.torch_seed:
@@ -330,13 +352,15 @@ def _numpy_generator() -> Any:
     return getattr(getattr(sys.modules.get("numpy.random.mtrand"), "_rand", None), "_bit_generator", None)
 
 
-def reseed(generators: weakref.WeakSet[random.Random]) -> None:
-    """Give a forked rank random numbers of its own. Python does so for the module random."""
+def renew(generators: weakref.WeakSet[random.Random]) -> None:
+    """Give a forked rank random numbers and ids of its own. Python does so for the module random."""
     for generator in generators:
         generator.seed()
     if torch := _torch_generator():
         torch.seed()
     if numpy := _numpy_generator():
         numpy.__init__()
+    if threading := sys.modules.get("threading"):
+        threading.main_thread()._native_id = threading.get_native_id()
     if multiprocessing := sys.modules.get("multiprocessing.process"):
         multiprocessing.current_process().authkey = os.urandom(32)

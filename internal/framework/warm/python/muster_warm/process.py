@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import ctypes
+import mmap
 import os
 import signal
 import struct
 import time
+from collections.abc import Iterable
+from contextlib import suppress
 
 _PR_SET_PDEATHSIG, _PR_SET_MM, _PR_SET_MM_MAP = 1, 35, 14
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -52,6 +55,43 @@ def variables() -> dict[bytes, bytes]:
     return dict(found)
 
 
+class NativeReads:
+    """Sees which of some variables native code reads, which no hook in Python can.
+
+    Each is put into the C library's environment so that its value, which is empty, begins on a page that nothing has
+    touched. getenv looks only at names, so the page is mapped in when its caller reads the value.
+    """
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self.names = ["_NEVER_ASKED_FOR", *names]  # whatever reads the first has read them all, as exec does
+        self.memory = mmap.mmap(-1, 2 * mmap.PAGESIZE * len(self.names), mmap.MAP_PRIVATE)
+        with suppress(OSError):
+            self.memory.madvise(mmap.MADV_NOHUGEPAGE)
+        self.start = ctypes.addressof(ctypes.c_char.from_buffer(self.memory))
+        self.values = range(mmap.PAGESIZE, len(self.memory), 2 * mmap.PAGESIZE)
+        for name, value in zip(self.names, self.values, strict=True):
+            entry = os.fsencode(name) + b"="
+            self.memory[value - len(entry) : value] = entry
+            _libc.putenv(ctypes.c_void_p(self.start + value - len(entry)))
+
+    def first(self) -> str | None:
+        """One that has been read since the last call."""
+        pages = ctypes.create_string_buffer(2 * len(self.names))
+        _libc.mincore(ctypes.c_void_p(self.start), ctypes.c_size_t(len(self.memory)), pages)
+        read = [name for name, page in zip(self.names, pages.raw[1::2], strict=True) if page & 1]
+        if self.names[0] not in read:
+            return read[0] if read else None
+        for value in self.values:
+            self.memory.madvise(mmap.MADV_DONTNEED, value, mmap.PAGESIZE)
+        return None
+
+    def close(self) -> None:
+        for name in self.names:
+            os.unsetenv(name)
+        # The memory stays, since a library may have kept a pointer.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self.memory))
+
+
 def descriptors() -> dict[int, str]:
     links = {int(name): f"/proc/self/fd/{name}" for name in os.listdir("/proc/self/fd")}
     return {number: os.readlink(link) for number, link in links.items() if os.path.lexists(link)}
@@ -72,12 +112,16 @@ def threads() -> list[str]:
         os.waitpid(pid, 0)
     names = []
     for task in set(os.listdir("/proc/self/task")) - {str(os.getpid())}:
-        try:
-            with open(f"/proc/self/task/{task}/comm") as file:
-                names.append(file.read().strip())
-        except OSError:
-            pass
+        with suppress(OSError), open(f"/proc/self/task/{task}/comm") as file:
+            names.append(file.read().strip())
     return [name for name in names if name != "jemalloc_bg_thd"]  # jemalloc does without it
+
+
+def kill_children() -> None:
+    for task in os.listdir("/proc/self/task"):
+        with suppress(OSError), open(f"/proc/self/task/{task}/children") as file:
+            for pid in file.read().split():
+                os.kill(int(pid), signal.SIGKILL)
 
 
 def has_children() -> bool:

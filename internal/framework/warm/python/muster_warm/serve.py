@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import binascii
 import fcntl
-import gc
 import json
 import os
 import socket
@@ -14,7 +13,7 @@ from typing import Any
 
 from muster_warm import process
 from muster_warm.plan import Plan, is_installed
-from muster_warm.preload import Cold, Preloader, reseed
+from muster_warm.preload import Cold, Preloader, renew
 
 _FOLDER = os.path.dirname(os.path.dirname(__file__))
 
@@ -32,6 +31,7 @@ def serve() -> None:
 
 class _Parent:
     def __init__(self) -> None:
+        # This also keeps the imports from the first free descriptor, which is where a rank gets its fourth file.
         self.control = socket.socket(fileno=fcntl.fcntl(0, fcntl.F_DUPFD_CLOEXEC, 3))
         self.path: list[str] = []
         self.interpreter_args = len(sys.orig_argv) - len(sys.argv) + 1
@@ -49,13 +49,15 @@ class _Parent:
         self.control.sendall(f"{text}\n".encode(errors="replace"))
 
     def preload(self) -> None:
+        with open("/proc/self/environ", "rb") as given:  # Python's start-up has made changes too, such as LC_CTYPE
+            before = dict(entry.partition(b"=")[::2] for entry in given.read().split(b"\0")[:-1])
         with open(os.environ.pop("MUSTER_WARM_PARENT")) as file:
             self.settings = json.load(file)
         process.show([os.fsencode(arg) for arg in ("muster-warm", *sys.orig_argv)], _entries(os.environb))
         sys.path.remove(_FOLDER)
-        os.environ["PYTHONPATH"] = os.environ["PYTHONPATH"].partition(":")[2]
-        if not os.environ["PYTHONPATH"]:
-            del os.environ["PYTHONPATH"]
+        del os.environb[b"PYTHONPATH"]
+        if rest := before.pop(b"PYTHONPATH").partition(b":")[2]:
+            os.environb[b"PYTHONPATH"] = before[b"PYTHONPATH"] = rest
         self._keep_output()
         self.plan = self._plan()
         for name, module in list(sys.modules.items()):
@@ -64,15 +66,13 @@ class _Parent:
                     raise Cold(f"{spec.origin} hides a module of Python's that the parent uses")
 
         # Python adds the program's folder later. A pool's worker replaces the whole path.
-        path, borrowed = sys.path[:], [folder for folder in self.plan.path if folder not in sys.path]
+        path = sys.path[:]
         sys.path[:] = self.plan.path
-        before, before_python = process.variables(), dict(os.environb)
         self.preloader = preloader = Preloader(self.plan, self.settings["RankVariables"])
         preloader.run()
-        added = [folder for folder in sys.path if folder not in self.plan.path]
-        sys.path[:] = path + added if self.settings["Path"] else [each for each in sys.path if each not in borrowed]
+        sys.path[:] = path if self.settings["Path"] else sys.path[len(self.plan.path) - len(path) :]
         self.changes = _changes(before, process.variables(), preloader.assigned)
-        self.python_changes = _changes(before_python, dict(os.environb), preloader.assigned)
+        self.python_changes = _changes(before, dict(os.environb), preloader.assigned)
 
         reasons = [f"each rank imports {module} cold, as {why} at import" for module, why in preloader.left_out.items()]
         if notes := "; ".join(filter(None, [*reasons[:3], self.plan.note])):
@@ -80,7 +80,6 @@ class _Parent:
         for stream in sys.stdout, sys.stderr:
             stream.flush()
         self.output = [os.pread(fd, os.fstat(fd).st_size, 0) for fd in (1, 2)]
-        gc.freeze()  # else each rank's collector would write to, and so copy, most of the shared pages
 
     def _plan(self) -> Plan:
         kind, name = self.settings["Kind"], self.settings["Program"]
@@ -145,7 +144,7 @@ class _Parent:
             sys.argv[1:] = map(os.fsdecode, own)
             if order["CPUs"]:
                 os.sched_setaffinity(0, order["CPUs"])
-            reseed(self.preloader.generators)
+            renew(self.preloader.generators)
             for folder in [folder for folder in sys.path_importer_cache if folder in self.plan.path]:
                 getattr(sys.path_importer_cache[folder], "invalidate_caches", lambda: None)()
             process.await_adoption(self.between)
