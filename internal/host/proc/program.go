@@ -138,6 +138,9 @@ func Libraries(c job.Command) []string {
 func Interpreted(c job.Command) []string {
 	start := func(c job.Command) string {
 		path, _ := lookPath(c)
+		if filepath.Base(filepath.Dir(path)) == "shims" { // of pyenv or its like, which only exec the binary of that name
+			return elf.ELFMAG
+		}
 		return firstLine(within(c.Dir, path))
 	}
 	if line, isScript := strings.CutPrefix(start(c), "#!"); isScript {

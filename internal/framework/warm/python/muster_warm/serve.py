@@ -58,6 +58,8 @@ class _Parent:
         del os.environb[b"PYTHONPATH"]
         if rest := before.pop(b"PYTHONPATH").partition(b":")[2]:
             os.environb[b"PYTHONPATH"] = before[b"PYTHONPATH"] = rest
+        del before[b"MUSTER_WARM_PARENT"]
+        self.given = before
         self._keep_output()
         self.plan = self._plan()
         for name, module in list(sys.modules.items()):
@@ -138,6 +140,10 @@ class _Parent:
             args, env = ([binascii.a2b_base64(word) for word in order[key]] for key in ("Args", "Env"))
             own = args[len(args) - self.settings["Arguments"] :]  # what is before them, a #! line may have changed
             args = [os.fsencode(arg) for arg in sys.orig_argv[: self.interpreter_args]] + own
+            # The others are the parent's, as a version manager's shim has passed them on.
+            env = _entries(self.given) + [
+                e for e in env if os.fsdecode(e.partition(b"=")[0]) in self.preloader.rank_variables
+            ]
             process.show(args, env)
             self._set_variables(env)
             sys.orig_argv[:] = map(os.fsdecode, args)
