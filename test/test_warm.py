@@ -133,6 +133,7 @@ UNSAFE = {
     "draws random bytes": "import uuid\nname = uuid.uuid4()",
     "seeds Python's random numbers": "import random\nrandom.seed(0)",
     "seeds numpy's random numbers": "import numpy\nnumpy.random.seed(0)",
+    "initialises CUDA": "import sys, types\nsys.modules['torch.cuda'] = types.SimpleNamespace(is_initialized=lambda: 1)",
     "changes the working folder": "os.chdir('/')",
     "mine.py, which is no installed package": "import mine",
 }
@@ -287,6 +288,24 @@ def test_a_parent_that_dies_is_replaced_and_nothing_outlives_a_killed_muster(mus
     eventually(lambda: not muster.processes(), "all processes to end")
 
 
+def test_a_recovery_forks_the_new_rank_from_the_same_parent(muster, site):
+    script = muster.script("""
+        import os, heavy, muster
+
+        @muster.recoverable
+        def work():
+            muster.barrier()
+            if (muster.rank(), os.environ["MUSTER_ATTEMPT"]) == (1, "0"):
+                os._exit(1)
+            muster.barrier()
+
+        work()
+        print(os.environ["MUSTER_ATTEMPT"] if muster.rank() else "", heavy.importer)
+    """)
+    survivor, newcomer = warm(muster, "--max-restarts", 1, sys.executable, script).lines
+    assert newcomer == "1" + survivor
+
+
 def test_a_stand_in_is_warm_by_the_variable_and_gives_each_rank_its_arguments(muster, site):
     script = muster.script(f"import os, sys, heavy; print(sys.argv[1:], {PRELOADED})")
     env = {"MUSTER_WARM": 1, "PYTHON_EXEC": sys.executable}
@@ -363,10 +382,12 @@ def test_a_pool_forks_its_workers_from_a_parent_with_the_drivers_packages(muster
             seen = pool.submit_sync(look)
             pool.restart()
             seen += pool.submit_sync(look)
-        assert seen[0][0] and seen == [(seen[0][0], *cold)] * 4, (seen, cold)
+            assert pool.options(ranks=[1]).submit(os._exit, 1)[0].exception() and pool.repair() == [1]
+            seen += pool.submit_sync(look)
+        assert seen[0][0] and seen == [(seen[0][0], *cold)] * 6, (seen, cold)
     """)
     muster.script("", "mine.py")
-    assert muster.spawn(sys.executable, driver).wait().stderr == ""
+    assert "cold" not in muster.spawn(sys.executable, driver).wait().stderr
 
 
 def test_the_pool_of_a_warm_job_is_warm(muster, site):

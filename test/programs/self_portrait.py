@@ -60,7 +60,7 @@ if __name__ == "__main__":
     for method in "fork", "spawn":
         with multiprocessing.get_context(method).Pool(1) as pool:
             portrait[method] = pool.map(square, [2, 3])
-    print(json.dumps(portrait).replace(scratch, "SCRATCH"))
+    print(json.dumps(portrait).replace(scratch, "SCRATCH").replace(f".{os.getpid()} ", ".PID "))
     print("preloaded", heavy.importer != os.getpid())
     atexit.register(print, "the script's exit hook")
     raise ValueError("the end")
