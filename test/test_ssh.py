@@ -224,3 +224,14 @@ def test_many_hosts_behind_one_sshd(muster, ssh, sshd):
     gateway = muster.script(f'#!/bin/sh\nshift\nexec {sshd.script} n3 "$@"', "gateway")
     lines = ssh("run", "--ssh", gateway, "sh", "-c", "echo $RANK", hosts="h[1-30]").wait().lines
     assert lines == sorted(map(str, range(30)))
+
+
+def test_a_breakpoint_and_the_history_are_reached_from_the_login_node(muster, ssh, sshd):
+    login = {"under": sshd.network.enter("ctl")}
+    job = ssh("run", "--name", "far", sys.executable, "-c", "import time; time.sleep(0.5); breakpoint()\npass")
+    job.expect("rank [01] is at a breakpoint", 2)  # rank 0's stdin is a pipe from ssh, which is at its end
+    for rank in 0, 1:
+        with open(muster.script("continue\n", "commands")) as commands:
+            muster.run("debug", "far", rank, stdin=commands, **login)
+    job.wait()
+    assert "2 ranks on 2 nodes, succeeded" in muster.run("status", "far", **login).stdout
