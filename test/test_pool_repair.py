@@ -1,6 +1,7 @@
 """A pool whose dead workers are replaced while the others keep their state."""
 
 import array
+import asyncio
 import ctypes
 import os
 import signal
@@ -83,3 +84,14 @@ def test_an_error_about_another_rank_is_known_by_its_type(pool):
 
     with pytest.raises(m.TaskError, match="the cause"):
         pool.submit_sync(step)
+
+
+def test_workers_that_run_an_event_loop_are_repaired(pool):
+    async def wait():
+        await asyncio.sleep(0.01 if m.rank() == 1 else 600)
+        os._exit(1)
+
+    with pytest.raises(m.RankDied):
+        pool.submit_sync(wait)
+    assert pool.repair() == [1]
+    assert [kept for _, kept, _ in pool.submit_sync(count)] == [0, None, 2]

@@ -58,6 +58,8 @@ def _is_explained(history, error):
     ending = bool(hosts) or (bool(hits) and "hang-timeout" in plan.timeouts)
     if "restarted" in error.text and "is broken" not in error.text:
         return any(note.kind == "restart" for note in before)
+    if re.search("being repaired|client has repaired", error.text):
+        return any(note.kind == "repair" for note in before)
     named = re.search(r"(?:lost |^|: )(rank|node) (\d+)", error.text)
     if not named or "no progress" in error.text:
         return ending
