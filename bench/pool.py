@@ -9,6 +9,7 @@ import os
 import statistics
 import subprocess
 import time
+from functools import partial
 from pathlib import Path
 
 from figures import BEDS, ENV, Comparison, head, line
@@ -42,11 +43,15 @@ def with_mpi4py():
         yield lambda *task: [future.result() for future in [pool.submit(*task) for _ in range(WORKERS)]]
 
 
+def start_ray(ray):
+    ray.init(num_cpus=WORKERS, include_dashboard=False, log_to_driver=False, _node_ip_address="127.0.0.1")
+
+
 def with_ray():
     import ray
 
     yield
-    ray.init(num_cpus=WORKERS, include_dashboard=False, log_to_driver=False, _node_ip_address="127.0.0.1")
+    start_ray(ray)
 
     @ray.remote
     class Worker:
@@ -76,8 +81,8 @@ def with_ipyparallel():
 CONTENDERS = {"muster": with_muster, "mpi4py.futures": with_mpi4py, "Ray": with_ray, "ipyparallel": with_ipyparallel}
 GOALS = {
     "From nothing to the first results": 0.5,
-    "An empty call on every worker": 0.5,
-    "A call with a 64 MiB array": 1,
+    "An empty call on every worker": 0.25,
+    "A call with a 64 MiB array": 0.4,
 }
 
 
@@ -117,6 +122,59 @@ def run(*args, launcher=()):
     return done.stdout
 
 
+def square(n):
+    return n * n
+
+
+def count(n):
+    for item in range(n):  # noqa: UP028 (Ray calls `send`, which a range lacks)
+        yield item
+
+
+def measure_map(name):
+    """multiprocessing gets the best of several chunk sizes."""
+    import multiprocessing
+
+    from muster import Pool
+
+    items = range(100_000)
+    if name == "muster":
+        with Pool(WORKERS) as pool:
+            return typical(lambda: list(pool.map(square, items)))
+    with multiprocessing.Pool(WORKERS) as pool:
+        return min(typical(partial(pool.map, square, items, chunk), 0.25) for chunk in (1000, 4000, 12_500, 25_000))
+
+
+def measure_stream(name, items=2000):
+    if name == "muster":
+        from muster import Pool
+
+        with Pool(1) as pool:
+            return typical(lambda: list(pool.stream(count, items))) / items
+    import ray
+
+    start_ray(ray)
+    remote = ray.remote(count)
+    return typical(lambda: [ray.get(item) for item in remote.remote(items)]) / items
+
+
+# Each has its function, its peer and its goal.
+PAIRS = {
+    "A map of 100,000 small items": (measure_map, "multiprocessing", 1),
+    "A streamed item": (measure_stream, "Ray", 0.1),
+}
+
+
+def compare_pairs(rounds):
+    table = Comparison("Maps and streams", [peer for _, peer, _ in PAIRS.values()])
+    for case, (_, peer, goal) in PAIRS.items():
+        times = {"muster": [], peer: []}
+        for _ in range(rounds):
+            for name, own in times.items():
+                own.append(float(run("--pair", case, name).splitlines()[-1]))
+        table.row(case, times, goal)
+
+
 def compare(names, rounds):
     figures = {name: [] for name in names}
     for _ in range(rounds):
@@ -152,12 +210,16 @@ if __name__ == "__main__":
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--tasks", type=int, default=1_000_000, help="over which to watch memory; 0 for none")
     parser.add_argument("--measure", choices=[*CONTENDERS, "memory"], help=argparse.SUPPRESS)
+    parser.add_argument("--pair", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if options.measure == "memory":
+    if options.pair:
+        print(PAIRS[options.pair[0]][0](options.pair[1]))
+    elif options.measure == "memory":
         soak(options.tasks)
     elif options.measure:
         measure(options.measure)
     else:
         compare(["muster", *options.peers], options.rounds)
+        compare_pairs(options.rounds)
         if options.tasks:
             print(run("--measure", "memory", "--tasks", str(options.tasks)), end="")

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import os
+import pickle
 import sys
 import threading
 import time
@@ -286,3 +287,21 @@ def test_a_view_keeps_its_pool_and_can_end_it(muster):
     [pid] = view.submit_sync(os.getpid)
     view.shutdown()
     assert not process_state(pid)
+
+
+def test_large_arguments_share_memory_only_with_those_that_no_worker_has_kept(pool):
+    def take(data, keep):
+        view = memoryview(data).cast("B")
+        if keep:
+            m.state.setdefault("kept", []).append(view)
+        return view[-1]
+
+    def held():
+        links = [os.path.realpath(link) for link in Path("/proc/self/fd").iterdir()]
+        return [link for link in links if "memfd:muster" in link]
+
+    for n in range(12):
+        data = pickle.PickleBuffer(bytearray([n]) * ((2 << 20) + n % 3))
+        assert set(pool.submit_sync(take, data, n % 4 == 0)) == {n}
+    assert pool.submit_sync(lambda: [set(view) for view in m.state["kept"]])[0] == [{0}, {4}, {8}]
+    eventually(lambda: not held())

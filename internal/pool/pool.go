@@ -129,7 +129,12 @@ func (m *Machine) Step(now time.Time, event any) []Action {
 	return m.actions
 }
 
-func (m *Machine) do(action Action) { m.actions = append(m.actions, action) }
+func (m *Machine) do(action Action) {
+	if m.actions == nil {
+		m.actions = make([]Action, 0, 4) // enough for most steps
+	}
+	m.actions = append(m.actions, action)
+}
 
 func (m *Machine) reply(r Request, message any) {
 	m.do(Send{To: r.From, Call: r.Call, Message: message})

@@ -1,8 +1,10 @@
 package pool
 
 import (
+	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"maps"
 	"slices"
 	"time"
@@ -128,7 +130,9 @@ func (m *Machine) submit(r Request, submit proto.Submit) error {
 
 // trace logs nothing that the driver or the workers wrote but the task's name.
 func (m *Machine) trace(t *task, what string) {
-	m.Log.Debug("task", "number", t.number, "name", t.Name, "driver", uint64(t.driver.id), "state", what)
+	if m.Log.Enabled(context.Background(), slog.LevelDebug) { // the arguments would be allocated for every task
+		m.Log.Debug("task", "number", t.number, "name", t.Name, "driver", uint64(t.driver.id), "state", what)
+	}
 }
 
 func (m *Machine) check(t *task) error {

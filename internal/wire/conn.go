@@ -34,7 +34,8 @@ type Conn struct {
 	stream   io.ReadWriteCloser
 	unix     *unixStream // nil where descriptors cannot be passed
 	reader   *bufio.Reader
-	failed   bool // belongs to Receive
+	failed   bool       // belongs to Receive
+	parsed   lastHeader // likewise
 	out      *queue
 	done     chan struct{}
 	liveness liveness
@@ -121,7 +122,7 @@ func (c *Conn) read() (f Frame, err error) {
 		return f, err
 	}
 	f = Frame{Call: p.call, Client: p.client}
-	if f.Message, err = parseHeader(header); err != nil {
+	if f.Message, err = c.parsed.parse(header); err != nil {
 		return f, err
 	}
 	if _, bulky := f.Message.(Bulky); p.body > maxBody && !bulky {

@@ -135,5 +135,22 @@ func parseHeader(header []byte) (any, error) {
 	return message.Elem().Interface(), nil
 }
 
+// lastHeader spares a pool the parsing of most headers: its tasks, results and items mostly repeat the last.
+type lastHeader struct {
+	header  []byte
+	message any
+}
+
+func (l *lastHeader) parse(header []byte) (any, error) {
+	if l.message != nil && bytes.Equal(header, l.header) {
+		return l.message, nil
+	}
+	message, err := parseHeader(header)
+	if _, bulky := message.(Bulky); bulky && len(header) <= 256 {
+		l.header, l.message = append(l.header[:0], header...), message
+	}
+	return message, err
+}
+
 // Messages returns the registered types, by name.
 func Messages() map[string]reflect.Type { return maps.Clone(messageTypes) }

@@ -13,6 +13,7 @@ import collections
 import errno
 import functools
 import io
+import itertools
 import json
 import os
 import select
@@ -34,10 +35,13 @@ VERSION = 2
 NOBODY = -3  # the rank of a client that is none
 
 _PREFIX = struct.Struct("<IIQQI")
+_PREFIX_SIZE = _PREFIX.size
 _FD = struct.Struct("i")
 _CONTROL_SIZE = socket.CMSG_SPACE(8 * _FD.size)
 # As plain numbers, since an operation on one of these enums takes a microsecond.
 _TRUNCATED, _NO_SIGPIPE, _CLOSE_ON_EXEC = map(int, (socket.MSG_CTRUNC, socket.MSG_NOSIGNAL, socket.MSG_CMSG_CLOEXEC))
+_SEND_FLAGS = (_NO_SIGPIPE,)
+_RECEIVE_ARGUMENTS = ((1 << 16, _CONTROL_SIZE, _CLOSE_ON_EXEC),)
 _CANCEL_SECONDS = 2.0  # for the leader to say who was missing
 _DISCONNECTED = (errno.EPIPE, errno.ECONNRESET, errno.ENOTCONN, errno.EBADF)
 
@@ -122,7 +126,7 @@ class Connection:
 
     def __init__(self, sock: socket.socket) -> None:
         sock.settimeout(None)  # whatever the program's default
-        self._socket = sock
+        self._socket, self._send = sock, sock.send
         poller = select.poll()
         poller.register(sock, select.POLLIN)
         self._poll = poller.poll
@@ -180,9 +184,9 @@ class Connection:
         while self._outbox:
             data, shared, sent = self._outbox[0]
             if sent:
-                sent.extend(map(self._socket.send, (memoryview(data)[sum(sent) :],), (_NO_SIGPIPE,)))
+                sent.extend(map(self._send, (memoryview(data)[sum(sent) :],), _SEND_FLAGS))
             elif shared is None:
-                sent.extend(map(self._socket.send, (data,), (_NO_SIGPIPE,)))
+                sent.extend(map(self._send, (data,), _SEND_FLAGS))
             else:
                 self._send_descriptor(data, shared, sent)
             if sum(sent) == len(data):
@@ -200,12 +204,12 @@ class Connection:
     def receive(self, deadline: float | None = None) -> Frame:
         """Wait for a frame. Raises `TimeoutError` at the deadline, and `Error` when the connection has ended."""
         while True:
-            buffer = self._buffer
-            if len(buffer) < _PREFIX.size:
+            if len(self._buffer) < _PREFIX_SIZE:
                 self._read(deadline)
                 continue
+            buffer = self._buffer
             header_size, fds, body_size, call, _ = _PREFIX.unpack_from(buffer)
-            body_at = _PREFIX.size + header_size
+            body_at = _PREFIX_SIZE + header_size
             end = body_at if fds else body_at + body_size
             if len(buffer) < end:
                 if isinstance(buffer, bytes):
@@ -214,7 +218,7 @@ class Connection:
                 continue
             if type(buffer) is not bytes:
                 buffer = bytes(buffer)
-            frame = Frame(buffer[_PREFIX.size : body_at], call, Lost() if fds else buffer[body_at:end])
+            frame = Frame(buffer[_PREFIX_SIZE:body_at], call, Lost() if fds else buffer[body_at:end])
             self._buffer, self.last_received = buffer[end:], (frame.name, call)
             if fds:
                 fd, self._fds = self._fds[0], self._fds[1:]
@@ -243,13 +247,15 @@ class Connection:
         if self.ended:
             raise self.ended.with_traceback(None)
         if not self._reads:
-            if deadline is None:
-                self._poll()  # a wait in recvmsg would also be woken, for nothing, whenever the peer reads
+            # A wait in recvmsg is also woken, for nothing, whenever the peer reads. That costs more than a poll,
+            # except in a stream, where the answer is about to come.
+            if deadline is None and self.last_received[0] not in (b"Item", b"OK"):
+                self._poll()
             while deadline is not None and not self._poll(min(max(0, deadline - time.monotonic()), 3600) * 1000):
                 if time.monotonic() >= deadline:
                     raise _DeadlinePassed
             try:
-                self._reads.extend(map(self._socket.recvmsg, (1 << 16,), (_CONTROL_SIZE,), (_CLOSE_ON_EXEC,)))
+                self._reads.extend(itertools.starmap(self._socket.recvmsg, _RECEIVE_ARGUMENTS))
             except OSError as error:
                 if error.errno not in _DISCONNECTED:
                     raise

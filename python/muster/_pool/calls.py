@@ -36,7 +36,7 @@ class Call:
             with contextlib.suppress(IndexError):  # another thread took the last
                 self.wakers.pop()()
 
-    def take(self, frame: Frame) -> bool:
+    def take(self, frame: Frame, fields: dict[str, Any]) -> bool:
         """Handle a reply, and say whether it was the last."""
         raise NotImplementedError
 
@@ -53,8 +53,7 @@ class Request(Call):
         self._replies: list[Reply] = []
         self._over: queue.SimpleQueue[Error | None] = queue.SimpleQueue()
 
-    def take(self, frame: Frame) -> bool:
-        fields = frame.fields()
+    def take(self, frame: Frame, fields: dict[str, Any]) -> bool:
         self._replies.append((fields, payload.read(frame.body)))
         if len(self._replies) < len(self.ranks) and "Error" not in fields:
             return False
@@ -117,13 +116,13 @@ class Futures(Call):
         self.name, self.ranks, self.withdraw = name, ranks, withdraw
         self.pending = {rank: _Future(self) for rank in ranks}
 
-    def take(self, frame: Frame) -> bool:
-        result, body = frame.fields(), payload.read(frame.body)
-        future = self.pending.pop(result["Rank"], None)
+    def take(self, frame: Frame, fields: dict[str, Any]) -> bool:
+        body = payload.read(frame.body)
+        future = self.pending.pop(fields["Rank"], None)
         if future is None:  # another thread is failing the call
             return False
         try:
-            value = value_of(self.name, result, body)
+            value = value_of(self.name, fields, body)
         except TaskError as error:
             future.set_exception(error)
         else:
@@ -190,8 +189,8 @@ class Items(Call):
         self._bytes_received = self._bytes_read = 0  # two counts, so that each has one writer
         self._events: queue.SimpleQueue[tuple[int, Reply] | Error | None] = queue.SimpleQueue()
 
-    def take(self, frame: Frame) -> bool:
-        fields, body = frame.fields(), payload.read(frame.body)
+    def take(self, frame: Frame, fields: dict[str, Any]) -> bool:
+        body = payload.read(frame.body)
         self._bytes_received += len(body)
         if frame.name == b"Item":
             self.unacknowledged[frame.call] = fields["Rank"]

@@ -12,10 +12,12 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 from muster._errors import Error, RankDied, from_reply
 from muster._pool import payload
 from muster._pool.calls import Call, Futures, Items, Request
+from muster._pool.recycling import KEEP_SECONDS, Recycler
 from muster._pool.terminal import Terminal
 from muster._wire import Body, Connection, Frame, encode, locked, message
 
@@ -50,6 +52,7 @@ class Driver:
         self.abandon: Callable[[Call], None] = self._for_monitor.put
         self.last_failure = (0, -1)  # the latest call that raised, and its first rank to do so
         self.death = ""  # of a worker, as a call was last told, until the pool is opened again
+        self._recycler = Recycler()
         self._sender = ThreadPoolExecutor(1, "muster-sender")  # whose thread starts with the first use
         self._context = contextvars.copy_context()
         self._decoders = [codecs.getincrementaldecoder("utf-8")("replace") for _ in range(2)]
@@ -58,10 +61,11 @@ class Driver:
         self._monitor = threading.Thread(target=self._run_monitor, name="muster-monitor", daemon=True)
         self._monitor.start()
         self._receiver.start()
+        self._own_threads = self._receiver.ident, self._monitor.ident
 
     @property
     def in_callback(self) -> bool:
-        return threading.get_ident() in (self._receiver.ident, self._monitor.ident)
+        return threading.get_ident() in self._own_threads
 
     def summary(self) -> str:
         """What this driver knows without asking, since a `repr` must not wait."""
@@ -74,6 +78,14 @@ class Driver:
     def check_may_wait(self) -> None:
         if self.in_callback:
             raise Error("a future's callback cannot wait for the pool, whose replies it holds up")
+
+    def write(self, pickled: payload.Pickled) -> Body:
+        if isinstance(pickled, bytes):
+            return pickled
+        try:
+            return self._recycler.write(*pickled)
+        finally:
+            self._for_monitor.put(None)  # which lets go of the memory when no more calls come
 
     def submit(self, call: Call, header: bytes, bodies: Sequence[Body]) -> None:
         """Send a task, after waiting for room in the queue."""
@@ -94,7 +106,7 @@ class Driver:
     def _write_and_submit(self, call: Call, header: bytes, pickled: payload.Pickled) -> None:
         try:
             if not call.closed:
-                self.submit(call, header, [payload.write(pickled)])
+                self.submit(call, header, [self.write(pickled)])
         except Exception as error:
             call.fail(error if isinstance(error, Error) else Error(f"task {call.name} cannot be sent: {error!r}"))
 
@@ -201,11 +213,14 @@ class Driver:
 
     def _run_monitor(self) -> None:
         while not self.connection.ended:
+            timeout = _UNREAD_SECONDS / 10 if self._blocking else KEEP_SECONDS / 2 if self._recycler else None
             with contextlib.suppress(queue.Empty):
-                self._clean_up(self._for_monitor.get(timeout=_UNREAD_SECONDS / 10 if self._blocking else None))
+                self._clean_up(self._for_monitor.get(timeout=timeout))
+            self._recycler.expire()
             for stream in self._blocking.copy():
                 self._blocking.remove(stream)
                 self._unblock(stream)
+        self._recycler.expire(at_once=True)
 
     def _clean_up(self, abandoned: Call | None) -> None:
         if abandoned and abandoned.ranks:
@@ -249,11 +264,12 @@ class Driver:
         if frame.name in (b"Prompt", b"Resumed"):
             self._terminal.take(frame)
             return
-        call = self._calls.get(frame.fields()["Task"] if frame.name in (b"Item", b"Blocking") else frame.call)
+        fields = frame.fields()
+        call = self._calls.get(fields["Task"] if frame.name in (b"Item", b"Blocking") else frame.call)
         if call is None:
             return
         if frame.name == b"Error":
-            error = from_reply(frame.fields())
+            error = from_reply(fields)
             if isinstance(error, RankDied):
                 self.death = f"rank {error.rank} has died"
             call.fail(error)
@@ -262,13 +278,13 @@ class Driver:
             self._blocking.add(call)
             self._for_monitor.put(None)
         else:
-            self._deliver(call, frame)
+            self._deliver(call, frame, fields)
 
-    def _deliver(self, call: Call, frame: Frame) -> None:
-        if call.number != self.last_failure[0] and "Error" in (fields := frame.fields()):
+    def _deliver(self, call: Call, frame: Frame, fields: dict[str, Any]) -> None:
+        if "Error" in fields and call.number != self.last_failure[0]:
             self.last_failure = call.number, fields["Rank"]
         try:
-            if call.take(frame):
+            if call.take(frame, fields):
                 self._forget(call)
         except (MemoryError, OSError) as error:
             self._cancel(call, Error(f"what task {call.name} gave cannot be received: {error!r}"))
@@ -293,7 +309,7 @@ class _Withdrawal(Request):
         super().__init__()
         self._task, self._forget = task, forget
 
-    def take(self, frame: Frame) -> bool:
+    def take(self, frame: Frame, fields: dict[str, Any]) -> bool:
         self._task.mark_cancelled()
         self._forget(self._task)
-        return super().take(frame)
+        return super().take(frame, fields)

@@ -25,6 +25,7 @@ _MAP_FIXED, _MFD_CLOEXEC = 0x10, 1  # not every Python has these
 PLAIN = frozenset((type(None), bool, int, float, str))  # these need no cloudpickle
 _NO_BUFFERS = struct.Struct("<QQQ")
 _NONE = _NO_BUFFERS.pack(2, 0, len(pickle.dumps(None, 5))) + pickle.dumps(None, 5)  # the commonest result
+_ONLY_A_PICKLE = _NONE[:16]
 
 
 # A small body, or the parts of a large one and its size. These may still be the value's own memory.
@@ -32,7 +33,10 @@ Pickled = bytes | tuple[list["Any"], int]
 
 
 def pack(value: object) -> Body:
-    return _NONE if value is None else write(dump(value))
+    if value is None:
+        return _NONE
+    pickled = dump(value)
+    return pickled if isinstance(pickled, bytes) else _share(*pickled)
 
 
 def write(pickled: Pickled, share: bool = True) -> Body:
@@ -74,10 +78,14 @@ def _share(parts: list[Any], size: int) -> Body:
         if isinstance(error, OSError) and error.errno not in (errno.EMFILE, errno.ENFILE):
             raise
         return b"".join(parts)
+    fill(shared, parts, size)
+    return shared
+
+
+def fill(shared: Shared, parts: list[Any], size: int) -> None:
     shared.size = size
     with open(shared.fileno(), "wb", closefd=False) as file:
         file.writelines(parts)
-    return shared
 
 
 @functools.cache
@@ -111,8 +119,8 @@ def split(data: bytes | memoryview) -> list[Any]:
 
 
 def unpack(data: bytes | memoryview) -> Any:
-    if isinstance(data, bytes) and data == _NONE:
-        return None
+    if isinstance(data, bytes) and data.startswith(_ONLY_A_PICKLE):
+        return None if data == _NONE else pickle.loads(data[24:])
     _, pickled, *buffers = split(data)
     return pickle.loads(pickled, buffers=buffers)
 

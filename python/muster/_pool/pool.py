@@ -52,7 +52,7 @@ class Pool:
         if size is not None and operator.index(size) < 1:
             raise ValueError(f"a pool needs at least one worker, not {size}")
         self._session = session = Session(int(size or 0), job, env or {}, start_timeout, warm)
-        self._dump = session.packer.dump
+        self._dump, self._write = session.packer.dump, session.driver.write
         self._ranks = list(range(session.size))
         self._subset: list[int] | None = None  # those ranks, unless they are all
         self._timeout: float | None = None
@@ -84,12 +84,12 @@ class Pool:
         """Queue `function(*args, **kwargs)`, and return a future for each rank. Waits only if the queue is full."""
         call = Futures(_name(function), self._ranks, self._session.driver.withdraw)
         futures: list[Future[T]] = list(call.pending.values())
-        self._start(call, [payload.write(self._dump(function, args, kwargs, self._subset))])
+        self._start(call, [self._write(self._dump(function, args, kwargs, self._subset))])
         return futures
 
     def submit_sync(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> list[T]:
         """Run `function(*args, **kwargs)`, and return the results in rank order. The first error is raised at once."""
-        return self._gather(_name(function), [payload.write(self._dump(function, args, kwargs, self._subset))])
+        return self._gather(_name(function), [self._write(self._dump(function, args, kwargs, self._subset))])
 
     async def submit_async(self, function: Callable[P, Any], /, *args: P.args, **kwargs: P.kwargs) -> list[Any]:
         """`submit_sync` for asyncio. Cancelling it cancels the task.
@@ -116,7 +116,7 @@ class Pool:
         run = batches.run_async if inspect.iscoroutinefunction(function) else batches.run
 
         def submit(call: Call, batch: list[Any]) -> int:
-            body = payload.write(self._dump(run, (function, batch), {}, []))
+            body = self._write(self._dump(run, (function, batch), {}, []))
             self._start(call, [body], "Any")
             return len(body)
 
@@ -144,7 +144,7 @@ class Pool:
         def submit(may_wait: bool) -> None:
             pickled = self._dump(function, args, kwargs, self._subset, streams=True)
             if may_wait:
-                self._start(call, [payload.write(pickled)])
+                self._start(call, [self._write(pickled)])
             else:
                 self._session.driver.submit_nowait(call, self._header(call.name), pickled)
 

@@ -31,7 +31,7 @@ class Stream(Generator[tuple[int, T], None, None]):
     def __next__(self) -> tuple[int, T]:
         call = self._call
         try:
-            if not call.ready:
+            if self._driver.in_callback and not call.ready:
                 self._driver.check_may_wait()
             while self._unsubmitted:
                 self._unsubmitted.pop()(True)
