@@ -120,7 +120,7 @@ def test_unseeded_ranks_differ_and_seeded_ones_match(muster, site):
 UNSAFE = {
     "reads RANK": "rank = os.environ.get('RANK')",
     "reads MASTER_PORT": "port = os.environb[b'MASTER_PORT']",
-    "reads LOCAL_RANK": "import ctypes\nc = ctypes.CDLL(None)\nc.getenv.restype = ctypes.c_char_p\nc.getenv(b'LOCAL_RANK')",
+    "reads LOCAL_RANK": "import ctypes as c\nget = c.CDLL(None).getenv\nget.restype = c.c_char_p\nget(b'LOCAL_RANK')",
     "reads PMI_RANK": "rank = [int(value) for name, value in os.environ.items() if name == 'PMI_RANK']",
     "keeps a copy of the rank's variables": "saved = os.environ.copy()",
     "starts threads": "import threading, time\nthreading.Thread(target=time.sleep, args=[600], daemon=True).start()",
@@ -133,7 +133,7 @@ UNSAFE = {
     "draws random bytes": "import uuid\nname = uuid.uuid4()",
     "seeds Python's random numbers": "import random\nrandom.seed(0)",
     "seeds numpy's random numbers": "import numpy\nnumpy.random.seed(0)",
-    "initialises CUDA": "import sys, types\nsys.modules['torch.cuda'] = types.SimpleNamespace(is_initialized=lambda: 1)",
+    "initialises CUDA": "import sys, types\nsys.modules['torch.cuda'] = types.SimpleNamespace(is_initialized=object)",
     "changes the working folder": "os.chdir('/')",
     "mine.py, which is no installed package": "import mine",
 }
@@ -228,7 +228,8 @@ def test_a_bad_value_of_the_variable_is_refused(muster):
 
 STAYS = """
     import os, subprocess, time, heavy, mine
-    daemon = subprocess.Popen(["sleep", "600"], start_new_session=True, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    null = subprocess.DEVNULL
+    daemon = subprocess.Popen(["sleep", "600"], start_new_session=True, stdout=null, stderr=null)
     print("up", os.environ["MUSTER_ATTEMPT"], os.getpid(), daemon.pid, heavy.importer, mine.version)
     time.sleep(600)
 """

@@ -43,7 +43,7 @@ def test_torchs_threads_random_numbers_and_loader_workers(muster):
             torch.manual_seed(0)
             print("same", torch.get_num_threads(), (torch.rand(300, 300) @ torch.rand(300, 300)).sum().item())
             for method in ("fork", "spawn")[: 2 - int(os.environ["RANK"])]:
-                loader = torch.utils.data.DataLoader(range(4), shuffle=True, num_workers=1, multiprocessing_context=method)
+                loader = torch.utils.data.DataLoader(range(4), 1, True, num_workers=1, multiprocessing_context=method)
                 print("same", [batch.item() for batch in loader])
     """)
     cold, warm = both(muster, "torch-old", script)
