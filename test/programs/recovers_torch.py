@@ -3,6 +3,7 @@
 import hashlib
 import os
 import signal
+import subprocess
 import sys
 import time
 
@@ -103,9 +104,10 @@ def waits():
         if attempt() == 0:
             die_if(RANK == 1)
             dist.recv(torch.ones(1), {0: 2, 2: 3, 3: 0}[RANK])
-        if attempt() == 1 == RANK:
+        if attempt() == 1 == RANK:  # it stops once it has published its address, and never connects
+            subprocess.Popen(["sh", "-c", "sleep 0.5; kill -STOP $PPID; sleep 1.5; kill -KILL $PPID"])
+        elif attempt() == 1:
             time.sleep(1)
-            die_if(True)
         dist.all_reduce(total := torch.ones(1), group=dist.new_group())
         print(RANK, "born", born, "sums", total.item())
 
