@@ -6,7 +6,7 @@ import collections
 import itertools
 import queue
 import time
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from muster._pool.calls import Request, value_of
@@ -39,12 +39,24 @@ class Mapper:
         self._yielded = 0
         self._fit_to_run = self._fit_to_read = 1.0  # how many items make a batch
 
-    def results(self, items: Iterator[Any]) -> Generator[Any, None, None]:
+    def results(self, items: Iterator[Any]) -> Iterator[Any]:
+        return itertools.chain.from_iterable(self._batch_results(items))
+
+    def _batch_results(self, items: Iterator[Any]) -> Iterator[list[Any]]:
         self._driver.check_may_wait()
         try:
             while self._reading or self._batches:
-                if not self._answered.empty() or not self._read(items):
-                    yield from self._advance()
+                if self._answered.empty() and (self._read(items) or not self._batches):
+                    continue
+                first = self._batches[0]
+                if first.results is None or not self._answered.empty():
+                    self._take(self._answered.get())
+                    continue
+                self._batches.popleft()
+                self._yielded += len(first.results)
+                yield first.results
+                if first.error:
+                    raise first.error
         finally:
             for batch in self._batches:
                 self._driver.abandon(batch)
@@ -76,20 +88,6 @@ class Mapper:
         batch.wakers = [lambda: answered.put(batch)]
         self._unfinished += 1
         return self._submit(batch, batch.items)
-
-    def _advance(self) -> list[Any] | Iterator[Any]:
-        """The first batch's results if they are there; else it takes in one answer."""
-        if self._batches[0].results is None or not self._answered.empty():
-            self._take(self._answered.get())
-            return []
-        first = self._batches.popleft()
-        self._yielded += len(first.results or ())
-        return self._failing(first) if first.error else first.results or []
-
-    def _failing(self, batch: _Batch) -> Iterator[Any]:
-        yield from batch.results or ()
-        assert batch.error
-        raise batch.error
 
     def _take(self, batch: _Batch) -> None:
         self._unfinished -= 1
