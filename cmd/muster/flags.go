@@ -110,6 +110,9 @@ func (f *jobFlags) placementFlags(command *cobra.Command) {
 	flags.Var(&value{kind: "CIDR", parse: f.parseAllow}, "allow", "more addresses that count as the gang's; may be repeated")
 	flags.Var(duration(&f.StartTimeout, time.Millisecond), "start-timeout", "how long agents may take to join, and workers to start")
 	flags.Var(duration(&f.NodeTimeout, 100*time.Millisecond), "node-timeout", "how long an agent may be silent before it counts as lost")
+	flags.Var(number(&f.Spares, 0, job.MaxNodes-1), "spares", "the last agents, which get no ranks until another is lost or fails its check")
+	flags.Var(duration(&f.ReplaceTimeout, 0), "replace-timeout", "how long to wait for an agent in place of a lost one, if no spare is free")
+	flags.Var(text(&f.Check, "CMD"), "check", "a shell command that each machine must pass before each attempt")
 }
 
 // rankFlags say how the ranks run.

@@ -37,7 +37,7 @@ func manifestCommand() *cobra.Command {
 }
 
 // describe reads the muster command that the Pods are to run. Without --nodes there is a Pod for every --gpus
-// ranks, or else for each rank.
+// ranks, or else for each rank, and one for each spare.
 func describe(options *manifest.Options, args []string) error {
 	if len(args) == 0 || args[0] != "run" && args[0] != "drive" && args[0] != "serve" {
 		return errors.New("name the command for the Pods: run, drive or serve, with its arguments")
@@ -56,7 +56,10 @@ func describe(options *manifest.Options, args []string) error {
 		return errors.New("name a program to run")
 	}
 	perPod := max(options.GPUs, 1)
-	options.Nodes = cmp.Or(f.Nodes, (f.Gang().Ranks+perPod-1)/perPod, 1)
+	options.Nodes = cmp.Or(f.Nodes, max((f.Gang().Ranks+perPod-1)/perPod, 1)+f.Spares)
+	if f.TakesLateNodes() {
+		options.Replacements = max(f.Gang().MaxRestarts, 1) + f.Spares
+	}
 	options.Name, options.Args, options.Grace = f.Name, args, f.Grace
 	if host, _, _ := net.SplitHostPort(f.HTTP); host != "" && !net.ParseIP(host).IsUnspecified() {
 		return fmt.Errorf("--http %s: the Pods' probes come from outside, so give only a port, as in :9090", f.HTTP)

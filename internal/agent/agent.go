@@ -6,8 +6,10 @@ package agent
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"log/slog"
+	"math/rand/v2"
 	"net"
 	"os"
 	"sync"
@@ -30,14 +32,15 @@ import (
 
 // Config is what an agent starts with, once the leader has admitted it.
 type Config struct {
-	Spec    job.Spec
-	Node    int
-	Host    string
-	Leader  wire.Link
-	Welcome proto.Welcome
-	Speaks  bool // see proto.Join
-	Log     *slog.Logger
-	History *history.Writer
+	Spec     job.Spec
+	Node     int
+	Host     string
+	Leader   wire.Link
+	Welcome  proto.Welcome
+	Speaks   bool // see proto.Join
+	Log      *slog.Logger
+	Attempts []job.Verdict // those that ended under earlier leaders
+	History  *history.Writer
 
 	Env       []string // for every child: no secret, and no variable of a launch
 	EngineEnv []string // the same, for ranks that keep the engine's MPI world
@@ -48,6 +51,7 @@ type Config struct {
 	Stdin   func() (*os.File, error) // for the one child that reads it
 	Signals <-chan job.Signalled
 	Trouble <-chan job.Event // failures of the console
+	Orders  <-chan job.Event // for the leader, from whoever started the agent
 	Files   []string         // to remove if the agent is killed
 
 	// Owner is a client whose leaving ends the agent's part: a pool's own driver, or an external rank.
@@ -80,17 +84,20 @@ type Agent struct {
 	attempt      int           // the gang's latest, or -1
 	attempts     []job.Verdict // of those that have ended
 	verdict      *job.Verdict
-	orphaned     bool          // the leader is lost
-	suspended    bool          // by Ctrl-Z
-	hurried      chan struct{} // closed when the user will not wait for files and output any longer
+	successors   proto.Successors // who would lead next
+	leaderExited bool             // its connection was closed, rather than silent
+	closed       chan struct{}    // when the agent has ended
+	orphaned     bool             // the leader is lost
+	suspended    bool             // by Ctrl-Z
+	hurried      chan struct{}    // closed when the user will not wait for files and output any longer
 	hurry        func()
 	fileBlocked  atomic.Bool // one has been given up, so the next are not waited for as long
-	gotEndSignal bool        // belongs to followSignals
+	gotEndSignal atomic.Bool
 }
 
 func newAgent(config Config) *Agent {
 	a := &Agent{
-		Config: config, loop: loop.New(), groups: map[string]*group{}, trees: map[*tree]bool{}, attempt: -1,
+		Config: config, loop: loop.New(), groups: map[string]*group{}, trees: map[*tree]bool{}, attempt: -1, attempts: config.Attempts, closed: make(chan struct{}),
 		notices: make(chan func(), 1024), hurried: make(chan struct{}),
 	}
 	a.proxy = proxy.New(a.Leader.Send, a.toClient)
@@ -103,7 +110,11 @@ func newAgent(config Config) *Agent {
 func New(config Config) (*Agent, error) {
 	a := newAgent(config)
 	var err error
-	if a.socket, err = state.SocketPath(config.Welcome.Job, config.Node); err != nil {
+	number := config.Node
+	if config.Spec.TakesLateNodes() { // an earlier agent with our number may have left its socket on this host
+		number = int(rand.Int32())
+	}
+	if a.socket, err = state.SocketPath(config.Welcome.Job, number); err != nil {
 		return nil, err
 	}
 	a.Files = append(a.Files, a.socket, a.scratch())
@@ -124,6 +135,15 @@ func (a *Agent) Socket() string { return a.socket }
 
 // Orphaned reports, after Run, whether the verdict is the agent's own because it lost the leader.
 func (a *Agent) Orphaned() bool { return a.orphaned }
+
+// Successors says, after Run, who may lead in place of a lost leader, and whether that one was seen to exit. Without a
+// Term, the job is over.
+func (a *Agent) Successors() (next proto.Successors, leaderExited bool) {
+	if a.gotEndSignal.Load() {
+		return next, false
+	}
+	return a.successors, a.leaderExited
+}
 
 // Run returns the verdict once the job has ended and no child is left. Then call Close.
 func (a *Agent) Run() job.Verdict {
@@ -193,6 +213,7 @@ func (a *Agent) isHurried() bool {
 
 // Close removes the agent's files, and hangs up on the leader and the clients, which tells them that the job is gone.
 func (a *Agent) Close() {
+	close(a.closed)
 	a.listener.Close()
 	a.hooks.close()
 	for _, path := range a.Files {
@@ -267,6 +288,12 @@ func (a *Agent) fromLeader(f wire.Frame) {
 		a.groups[m.Role].dismiss(m.Grace)
 	case job.Clear:
 		a.clear(m)
+	case job.Check:
+		a.check(m)
+	case proto.StandBy:
+		a.standBy(m.View)
+	case proto.Successors:
+		a.successors = m
 	case job.Hurry:
 		a.hurry()
 	case job.Record:
@@ -289,7 +316,7 @@ func (a *Agent) leaderLost(err error) {
 	if a.verdict != nil {
 		return
 	}
-	a.orphaned = true
+	a.orphaned, a.leaderExited = true, !errors.Is(err, wire.ErrSilent)
 	for t := range a.trees {
 		if t.killAt.IsZero() {
 			t.stop(syscall.SIGTERM, a.Spec.FailGrace)
@@ -297,6 +324,9 @@ func (a *Agent) leaderLost(err error) {
 		a.loop.After(time.Until(t.killAt), func() { t.signal(syscall.SIGKILL) })
 	}
 	v := diagnose.LeaderLost(a.Welcome.Host, wire.Why(err))
+	if a.successors.Term > 0 { // a spare has had no view
+		a.attempt = a.successors.Attempt
+	}
 	v.Attempt = a.attempt
 	a.end(v)
 	a.hangUp() // else a rank that waits for the leader could not use its grace
@@ -305,9 +335,14 @@ func (a *Agent) leaderLost(err error) {
 // end leaves the job, once all children have ended.
 func (a *Agent) end(v job.Verdict) {
 	a.Log.Debug("agent", "node", a.Node, "verdict", v, "orphaned", a.orphaned)
+	if !a.orphaned || a.gotEndSignal.Load() {
+		a.successors = proto.Successors{}
+	}
 	v.Attempts = a.recordLast(v)
 	a.verdict = &v
-	a.History.End(v, a.orphaned)
+	if a.successors.Term == 0 {
+		a.History.End(v, a.orphaned)
+	}
 	if a.Keeper != nil {
 		a.newTree(nil)
 	}

@@ -82,6 +82,7 @@ func (a *Agent) apply(view job.LocalView) {
 // replace starts the processes that are new in a view, in place of ones that have ended. The others stay.
 func (g *group) replace(view job.LocalView) {
 	a := g.agent
+	reset := view.Attempt > g.view.Attempt
 	g.view = view
 	var fresh []*member
 	for i, old := range g.members {
@@ -93,7 +94,7 @@ func (g *group) replace(view job.LocalView) {
 			old.dropTasks()
 			g.members[i] = &member{child: g.add(p), group: g}
 			fresh = append(fresh, g.members[i])
-		} else if old.client != nil {
+		} else if old.client != nil && reset {
 			old.client.link.Send(wire.Frame{Message: proto.Reset{Attempt: view.Attempt}})
 		}
 	}

@@ -14,6 +14,11 @@ import (
 func (a *Agent) followSignals() {
 	for {
 		select {
+		case <-a.closed: // under another leader, they are the next agent's
+			return
+		case order := <-a.Orders:
+			a.gotEndSignal.Store(true)
+			a.tell(order)
 		case event := <-a.Trouble:
 			a.tell(event)
 		case s, open := <-a.Signals:
@@ -41,7 +46,7 @@ func (a *Agent) signalled(s job.Signalled) {
 		fallthrough
 	default:
 		// A Ctrl-C that was the driver's does not make this one the second.
-		s.Again, a.gotEndSignal = s.Again && a.gotEndSignal, true
+		s.Again = a.gotEndSignal.Swap(true) && s.Again
 		if s.Again {
 			a.hurry()
 		}

@@ -21,7 +21,9 @@ func (a *Agent) record(v job.Verdict) {
 		a.attempts = slices.Delete(a.attempts, 1, 2)
 	}
 	a.attempts = append(a.attempts, v)
-	a.writeVerdict(v, attemptFolder(v.Attempt))
+	if a.Speaks || a.orphaned {
+		a.writeVerdict(v, attemptFolder(v.Attempt))
+	}
 }
 
 // recordLast keeps the job's verdict, which is also that of an attempt that has none yet. It returns all attempts'.
@@ -29,11 +31,13 @@ func (a *Agent) recordLast(v job.Verdict) []job.Verdict {
 	if !a.Speaks && !a.orphaned {
 		return nil
 	}
-	if n := len(a.attempts); a.attempt >= 0 && (n == 0 || a.attempts[n-1].Attempt != v.Attempt) {
+	if n := len(a.attempts); (a.attempt >= 0 || len(v.Ranks) > 0) && (n == 0 || a.attempts[n-1].Attempt != v.Attempt) {
 		v.Ranks = nil
 		a.record(v)
 	}
-	a.writeVerdict(v, "")
+	if a.successors.Term == 0 {
+		a.writeVerdict(v, "")
+	}
 	return a.attempts
 }
 

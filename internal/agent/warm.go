@@ -21,6 +21,9 @@ func (a *Agent) prepareWarm(place framework.Rank, program job.Command) *warm.Par
 	}
 	other := place
 	other.Rank, other.Attempt, other.Scratch, other.Ports = other.Rank+1, other.Attempt+1, "", nil
+	if a.Spec.TakesLateNodes() { // a spare does not know whose place it will take
+		other.HostRank++
+	}
 	ranks := warm.Ranks{
 		One: rankCommand(place, program), Other: rankCommand(other, program),
 		Bound: a.Spec.Bind != "none", Hook: string(a.hook()), Imports: imports,
@@ -63,4 +66,24 @@ func (a *Agent) noteWarm(note proc.ForkNote) {
 		a.warmNotes = append(a.warmNotes, line)
 		a.notice("%s", line)
 	}
+}
+
+// standBy has a spare start the parent that its ranks would be forked from, which a view of other ranks tells enough of.
+func (a *Agent) standBy(view job.LocalView) {
+	g := &group{role: *a.Spec.Gang(), view: view, tree: &tree{agent: a}}
+	program, place := g.rankProgram(), framework.Rank{LocalView: view, Spec: a.Spec, Rank: view.First, Scratch: a.scratch()}
+	a.fileWork.Go(func() {
+		a.writeHook()
+		parent := a.prepareWarm(place, program)
+		a.loop.Post(func() {
+			if parent == nil || a.gang() != nil || a.verdict != nil {
+				return
+			}
+			t := a.treeFor(g.role.Name, nil)
+			t.warmRole = g.role.Name
+			if t.keeper != nil {
+				t.keeper.StartForkServer(parent.Command(rankCommand(place, withDefaults(program, g.threads()))))
+			}
+		})
+	})
 }

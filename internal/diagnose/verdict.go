@@ -220,6 +220,16 @@ func NodeLost(view job.View, share job.Share, why string) job.Verdict {
 	return v
 }
 
+// CheckFailed is the verdict on a host that is not fit to run ranks.
+func CheckFailed(node job.Node, check job.Exit) job.Verdict {
+	how := check.How()
+	if check.Stopped {
+		how = "had not ended after " + job.Span(check.Ran)
+	}
+	headline := fmt.Sprintf("node %d (%s) failed its check, which %s", node.Index, node.Host, how)
+	return job.Verdict{ExitCode: job.ExitInternal, Reason: job.ReasonCheck, Lines: append([]string{headline}, lastwords.Of(check.Tail)...)}
+}
+
 // LeaderLost is what an agent or a client concludes by itself when the leader is gone.
 func LeaderLost(host, why string) job.Verdict {
 	return job.Verdict{ExitCode: job.ExitInternal, Reason: job.ReasonNodeLost, Lines: []string{

@@ -54,6 +54,7 @@ func of(spec job.Spec) []framework {
 // are another job's.
 func Prepare(spec *job.Spec, env []string, nested bool) error {
 	for _, f := range of(*spec) {
+		spec.FixedRankZero = spec.FixedRankZero || !f.unasked // its cluster meets at rank 0, or beside it
 		if f.prepare == nil {
 			continue
 		}

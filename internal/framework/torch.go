@@ -39,6 +39,7 @@ var torch = framework{
 // prepareTorch takes the user's choice of a port. Scripts often say --leader $MASTER_ADDR:$MASTER_PORT, and that port
 // is then the leader's.
 func prepareTorch(spec *job.Spec, env []string, nested bool) error {
+	spec.FixedRankZero = spec.Settings[TorchStore] == "rank0"
 	text := environ.Get(env, "MASTER_PORT")
 	_, chosen := spec.Settings[TorchPort]
 	if chosen || nested || text == "" || spec.Nodes > 1 && strings.HasSuffix(spec.Leader, ":"+text) {

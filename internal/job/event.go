@@ -14,8 +14,14 @@ type (
 	Joined struct{ Node Node }
 	// Lost: an agent's link broke or fell silent.
 	Lost struct {
+		Node   int
+		Why    string
+		Silent bool // so the agent may have been out of reach for a while
+	}
+	// Checked: a node's check has ended, or was Stopped as it took too long.
+	Checked struct {
 		Node int
-		Why  string
+		Exit Exit
 	}
 	// Exited: a process has ended.
 	Exited struct{ Exit Exit }
@@ -92,6 +98,7 @@ func Fail(exitCode int, message string) Failed { return Failed{exitCode, ReasonI
 
 func (Joined) event()     {}
 func (Lost) event()       {}
+func (Checked) event()    {}
 func (Exited) event()     {}
 func (Raised) event()     {}
 func (Needed) event()     {}
@@ -117,7 +124,7 @@ func (Tick) event()       {}
 type Action interface{ action() }
 
 type (
-	// Planned: the job has its shape, or has a new one after the loss of a node.
+	// Planned: the job has its shape, or has a new one as nodes have come or gone.
 	Planned struct{ Plan Plan }
 	// Start an attempt: push its view to the agents, and give a gang an empty store. With InPlace, some of the last
 	// view's processes stay, and the attempt begins only with Resume. Its view may change until then.
@@ -125,6 +132,13 @@ type (
 		View    View
 		InPlace bool
 	}
+	// Check has a node run its check, and answer with Checked.
+	Check struct {
+		Node    int
+		Command string
+	}
+	// StandBy tells a node that it is a spare.
+	StandBy struct{ Node int }
 	// Interrupt the gang's attempt: whoever waits for another rank fails.
 	Interrupt struct{ Cause Verdict }
 	// Resume: every rank is there for the attempt that was started in place.
@@ -186,6 +200,8 @@ type (
 func (Planned) action()   {}
 func (Start) action()     {}
 func (Interrupt) action() {}
+func (Check) action()     {}
+func (StandBy) action()   {}
 func (Resume) action()    {}
 func (Admit) action()     {}
 func (Release) action()   {}
@@ -204,4 +220,5 @@ func (End) action()       {}
 
 // String leaves the lines out of the debug log, as they may quote a task's data. So do those of Exit and Verdict.
 func (Notice) String() string    { return "" }
+func (c Check) String() string   { return fmt.Sprint("on node ", c.Node) }
 func (l Leaving) String() string { return fmt.Sprintf("%+v, failed: %t", l.Process, l.Error != "") }

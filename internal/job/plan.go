@@ -10,12 +10,13 @@ import (
 
 // Node is an agent, as it introduces itself to the leader.
 type Node struct {
-	Index   int
-	Host    string
-	HostID  string // equal for agents that share a host
-	CPUs    string // equal for those that share its CPUs too
-	PerNode int    // what --per-node comes to on its host, or 0
-	Slots   int
+	Index    int
+	Host     string
+	HostID   string // equal for agents that share a host
+	CPUs     string // equal for those that share its CPUs too
+	PerNode  int    // what --per-node comes to on its host, or 0
+	Slots    int
+	Survivor bool `json:",omitempty"` // it followed the leader that this one succeeds
 }
 
 // Share is one agent's part of an attempt: a block of ranks.
@@ -48,7 +49,29 @@ func NewPlan(spec Spec, nodes []Node) (Plan, error) {
 	if err != nil {
 		return Plan{}, err
 	}
-	var plan Plan
+	for i, count := range counts {
+		if count > MaxRanksPerNode {
+			return Plan{}, fmt.Errorf("%d ranks on %s: one agent runs at most %d", count, nodes[i].Host, MaxRanksPerNode)
+		}
+	}
+	plan := layOut(nodes, counts)
+	if plan.Size > MaxRanks {
+		return Plan{}, fmt.Errorf("%d ranks: a job has at most %d", plan.Size, MaxRanks)
+	}
+	return plan, spec.CheckRanks(plan.Size)
+}
+
+// Moving returns the plan in which another node has one of the shares.
+func (p Plan) Moving(share int, to Node) Plan {
+	nodes, counts := make([]Node, len(p.Shares)), make([]int, len(p.Shares))
+	for i, s := range p.Shares {
+		nodes[i], counts[i] = s.Node, s.Count
+	}
+	nodes[share] = to
+	return layOut(nodes, counts)
+}
+
+func layOut(nodes []Node, counts []int) (plan Plan) {
 	localSize, hostRank := map[string]int{}, map[string]int{}
 	cpuSize := map[[2]string]int{}
 	for i, node := range nodes {
@@ -63,19 +86,13 @@ func NewPlan(spec Spec, nodes []Node) (Plan, error) {
 		plan.Size += counts[i]
 		localSize[node.HostID] += counts[i]
 		cpuSize[cpus] += counts[i]
-		if counts[i] > MaxRanksPerNode {
-			return Plan{}, fmt.Errorf("%d ranks on %s: one agent runs at most %d", counts[i], node.Host, MaxRanksPerNode)
-		}
-	}
-	if plan.Size > MaxRanks {
-		return Plan{}, fmt.Errorf("%d ranks: a job has at most %d", plan.Size, MaxRanks)
 	}
 	for i, node := range nodes {
 		plan.Shares[i].LocalSize = localSize[node.HostID]
 		plan.Shares[i].CPUSize = cpuSize[[2]string{node.HostID, node.CPUs}]
 	}
 	plan.Hosts = len(hostRank)
-	return plan, spec.CheckRanks(plan.Size)
+	return plan
 }
 
 // deal returns the number of ranks under each node.

@@ -48,6 +48,11 @@ type Spec struct {
 	ByName       bool // ranks follow the natural order of the hosts' names, not of the nodes' numbers
 	HostPerAgent bool // each agent counts as a host, even if it shares one
 
+	Spares         int           // of the Nodes, which get no ranks until another is lost
+	ReplaceTimeout time.Duration // how long ranks wait for a node, if there is no spare
+	Check          string        // a shell command that a host must pass before processes start there
+	FixedRankZero  bool          // rank 0 must be on the leader's host
+
 	Frameworks []string
 	Settings   map[string]string // package framework defines the keys
 	Ports      PortRange
@@ -75,6 +80,9 @@ const (
 	AnyNode     = -2 // it leads if the leader's address is its own, and is free
 	AnyFollower = -3
 )
+
+// NoNode is the node of a share that is vacant.
+const NoNode = -1
 
 // NewSpec returns a description with the mode's roles, which have no commands yet, and every default in place.
 func NewSpec(mode Mode) Spec {
@@ -116,6 +124,17 @@ func (s Spec) Role(name string) *Role {
 
 // HasDriver reports whether the job ends with a driver.
 func (s Spec) HasDriver() bool { return s.Role(DriverName) != nil }
+
+// TakesLateNodes reports whether an agent may join a job that has begun, and whether the job may outlive one.
+func (s Spec) TakesLateNodes() bool { return s.Spares > 0 || s.ReplaceTimeout > 0 || s.MinNodes > 0 }
+
+// FailsOver reports whether the job may outlive its leader, which takes a majority that does not count that.
+func (s Spec) FailsOver() bool {
+	return s.TakesLateNodes() && s.Nodes > 2 && s.Gang().MaxRestarts > 0 && !s.HasDriver()
+}
+
+// StopTime is the longest that an agent takes to notice that its leader is out of reach, and to stop its ranks.
+func (s Spec) StopTime() time.Duration { return s.NodeTimeout + s.FailGrace }
 
 // Command is what the user asked to run: the driver's, or else the ranks'.
 func (s Spec) Command() []string {

@@ -22,6 +22,7 @@ const (
 	ReasonRank     Reason = "rank"
 	ReasonDriver   Reason = "driver"
 	ReasonNodeLost Reason = "node_lost"
+	ReasonCheck    Reason = "check"
 	ReasonTimeout  Reason = "timeout"
 	ReasonSignal   Reason = "signal"
 	ReasonInternal Reason = "internal"
@@ -32,6 +33,7 @@ type Verdict struct {
 	ExitCode int
 	Reason   Reason
 	Attempt  int
+	Term     int // of the leader whose verdict it is: 1 for the first, and 0 if it is no leader's
 	Culprit  *Exit
 	Missing  RankSet  // who did not come in time
 	Lines    []string // for people: at most 12, and none for a success

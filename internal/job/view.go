@@ -64,6 +64,23 @@ func (v View) Local(share Share) LocalView {
 
 func (v View) String() string { return fmt.Sprintf("%s attempt %d, of %d", v.Role, v.Attempt, v.Size) }
 
+// MaxCandidates is how many of the lowest agents may succeed a lost leader.
+const MaxCandidates = 5
+
+// Succession is what carries over to the next leader. Its Term is 0 if there must be none.
+type Succession struct {
+	Term    int // the next leader's; the first has 1
+	Size    int // the agents, of which it needs more than half
+	Losses  int // of agents so far. Only agents that agree in these three count together
+	Attempt int // the gang's latest
+	Free    int // attempts that cost no restart
+}
+
+// Agrees reports whether two agents last heard the same of their leader, as far as a majority needs.
+func (s Succession) Agrees(other Succession) bool {
+	return s.Term == other.Term && s.Size == other.Size && s.Losses == other.Losses
+}
+
 // LocalView is an agent's part of a View, with all that it needs to start its processes and to answer them. But for
 // Addrs, its size does not grow with the job's.
 type LocalView struct {

@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"io"
 	"log/slog"
+	"net"
 	"os"
 	"syscall"
 	"time"
@@ -19,9 +20,12 @@ import (
 	"github.com/muster/muster/internal/host/output"
 	"github.com/muster/muster/internal/host/proc"
 	"github.com/muster/muster/internal/job"
+	"github.com/muster/muster/internal/leader"
 	"github.com/muster/muster/internal/observe/debuglog"
+	"github.com/muster/muster/internal/observe/history"
 	"github.com/muster/muster/internal/observe/monitor"
 	"github.com/muster/muster/internal/wire"
+	"github.com/muster/muster/internal/wire/proto"
 )
 
 // Options is how an agent's process is connected to the world.
@@ -55,6 +59,12 @@ type launcher struct {
 	keeper  *proc.Keeper
 	log     *slog.Logger
 
+	jobID    string
+	history  *history.Writer
+	attempts []job.Verdict  // that ended under leaders which are lost
+	follows  job.Succession // what the last of those said
+	standby  net.Listener   // at which this agent would lead
+
 	outputAtRisk bool // we have printed the verdict on an agent that may have been killed
 }
 
@@ -68,7 +78,7 @@ func Run(ctx context.Context, options Options) job.Verdict {
 	v, err := l.run(ctx)
 	if err != nil {
 		v = failure(err)
-		l.Conclude("", v, l.console)
+		l.Conclude(l.concludedJob(), v, l.console)
 		if l.keeper != nil {
 			l.keeper.Finish()
 			l.keeper.Follow(func(any) {})
@@ -114,41 +124,70 @@ func (l *launcher) run(ctx context.Context) (v job.Verdict, err error) {
 		}
 	}
 
+	defer func() {
+		if l.standby != nil {
+			l.standby.Close()
+		}
+	}()
+	var from leader.Predecessor
+	for meet := l.meet; meet != nil && err == nil; {
+		var m membership
+		if m, err = l.admitted(ctx, meet); err != nil {
+			m.close()
+			break
+		}
+		var next proto.Successors
+		v, next, from.Exited, err = l.runAgent(m, server)
+		meet, from.Succession, from.Cause = nil, next.Succession, v
+		if next.Term > 0 {
+			meet = func(ctx context.Context) (membership, error) { return l.failOver(ctx, m, next, from) }
+		}
+	}
+	if err != nil {
+		v = failure(err)
+		v.Attempts = l.attempts
+		l.history.End(v, true)
+		l.history.Wait()
+		return v, verdictError(v)
+	}
+	return v, nil
+}
+
+// admitted runs meet, which a signal or an order to end the job cuts short.
+func (l *launcher) admitted(ctx context.Context, meet func(context.Context) (membership, error)) (membership, error) {
 	ctx, stopWatching := l.cancelOnEnd(ctx)
-	m, err := l.meet(ctx)
-	defer m.close()
+	m, err := meet(ctx)
 	interrupted := stopWatching()
 	if err != nil {
-		return v, cmp.Or(interrupted, err)
+		return m, cmp.Or(interrupted, err)
 	}
 	if interrupted != nil { // too late to leave quietly, so the whole job ends in the same way
 		end := failure(interrupted)
 		m.link.Send(wire.Frame{Message: job.Failed{ExitCode: end.ExitCode, Reason: end.Reason, Message: end.Lines[0]}})
 	}
+	return m, nil
+}
 
-	l.place.node.Index = m.welcome.Node
-	if l.Orders != nil {
-		go func() {
-			for order := range l.Orders {
-				l.trouble <- order
-			}
-		}()
+// runAgent runs the agent for as long as one leader lasts. Unless another may follow, it concludes the job.
+func (l *launcher) runAgent(m membership, server *monitor.Server) (v job.Verdict, next proto.Successors, leaderExited bool, err error) {
+	defer m.close()
+	l.place.node.Index, l.jobID = m.welcome.Node, m.welcome.Job
+	if l.history == nil || m.leader != nil {
+		l.history = l.beginHistory(m)
+		l.history.SetAttempts(l.attempts)
 	}
-
-	record := l.beginHistory(m)
 	a, err := agent.New(agent.Config{
 		Spec: l.Spec, Node: l.place.node.Index, Host: l.place.node.Host, Leader: m.link, Welcome: m.welcome,
-		Speaks: l.place.speaks, Log: l.log, History: record,
+		Speaks: l.place.speaks, Log: l.log, History: l.history, Attempts: l.attempts,
 		Env: l.place.env, EngineEnv: l.place.engineEnv, EnginePMI: l.place.enginePMI,
 		Keeper: l.keeper, Console: l.console, Stdin: l.Stdin,
-		Signals: l.Signals, Trouble: l.trouble, Files: l.place.meeting.Files(), Owner: l.Owner,
+		Signals: l.Signals, Trouble: l.trouble, Orders: l.Orders, Files: l.place.meeting.Files(), Owner: l.Owner,
 	})
 	if err != nil {
-		record.End(failure(err), false)
-		record.Wait()
-		return v, err
+		return v, next, false, err
 	}
 	defer a.Close()
+	l.keeper = nil
 	if server != nil {
 		server.Attach(a.Socket())
 	}
@@ -160,12 +199,25 @@ func (l *launcher) run(ctx context.Context) (v job.Verdict, err error) {
 	}
 
 	v = a.Run()
-	record.Wait() // first, since an engine may kill us once the verdict is out
+	next, leaderExited = a.Successors()
+	if next.Term > 0 {
+		l.attempts = v.Attempts
+		return v, next, leaderExited, nil
+	}
+	l.history.Wait() // first, since an engine may kill us once the verdict is out
 	if l.place.speaks || a.Orphaned() || l.Meeting != nil {
 		a.UnlessHurried(func() { l.Conclude(m.welcome.Job, v, l.console) })
 		l.outputAtRisk = l.place.dropsOutput && v.ExitCode == job.ExitInternal
 	}
-	return v, nil
+	return v, next, false, nil
+}
+
+// concludedJob is the id of a job that has run, for a verdict that no agent gave.
+func (l *launcher) concludedJob() string {
+	if l.follows.Term == 0 {
+		return ""
+	}
+	return l.jobID
 }
 
 func (l *launcher) consoleFailed(name string, err error) {

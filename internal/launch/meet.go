@@ -1,6 +1,7 @@
 package launch
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"encoding/hex"
@@ -63,6 +64,8 @@ type membership struct {
 	welcome proto.Welcome
 	leader  *leader.Leader // if it runs in this process
 	addrs   []string       // at which it then listens
+	secret  []byte
+	release func() // may be nil
 }
 
 func (m membership) close() {
@@ -71,6 +74,9 @@ func (m membership) close() {
 	}
 	if m.leader != nil {
 		m.leader.Wait()
+	}
+	if m.release != nil {
+		m.release()
 	}
 }
 
@@ -101,6 +107,9 @@ func (l *launcher) leadOrFollow(ctx context.Context, reason *atomic.Pointer[stri
 		return l.lead(ctx, nil)
 	}
 	for pause := 10 * time.Millisecond; ; pause = min(2*pause, time.Second) {
+		if m, joined := l.joinSuccessor(ctx); joined {
+			return m, nil
+		}
 		if index := l.place.node.Index; index == 0 || index == job.AnyNode && isOwn(ctx, l.Spec.Leader) {
 			listener, err := l.listen()
 			if err == nil {
@@ -129,37 +138,54 @@ func (l *launcher) leadOrFollow(ctx context.Context, reason *atomic.Pointer[stri
 func (l *launcher) lead(ctx context.Context, listener net.Listener) (m membership, err error) {
 	id := make([]byte, 4)
 	rand.Read(id)
-	config := leader.Config{
-		Spec: l.Spec, Job: hex.EncodeToString(id), Host: l.place.node.Host, Listener: listener, Log: l.log,
+	l.jobID = hex.EncodeToString(id)
+	if listener == nil {
+		return l.startLeader(nil, nil, nil, nil)
 	}
-	if listener != nil {
-		m.addrs = addressesOf(listener)
-		contact, err := l.place.meeting.Announce(ctx, m.addrs)
-		if err != nil {
-			listener.Close()
-			return m, err
-		}
-		config.Secret = func(role wire.Role) ([]byte, error) {
+	addrs := addressesOf(listener)
+	contact, err := l.place.meeting.Announce(ctx, addrs)
+	if err != nil {
+		listener.Close()
+		return m, err
+	}
+	return l.startLeader(listener, addrs, contact.Secret, nil)
+}
+
+func (l *launcher) startLeader(listener net.Listener, addrs []string, secret []byte, succeeds *leader.Predecessor) (m membership, err error) {
+	m.addrs, m.secret = addrs, secret
+	m.leader, m.link = leader.Start(leader.Config{
+		Spec: l.Spec, Job: l.jobID, Host: l.place.node.Host, Listener: listener, Log: l.log, Succeeds: succeeds,
+		Secret: func(role wire.Role) ([]byte, error) {
 			if role == wire.AsUser {
 				return state.Key()
 			}
-			return contact.Secret, nil
-		}
-	}
-	m.leader, m.link = leader.Start(config)
+			return secret, nil
+		},
+	})
 	m.welcome, err = l.introduce(m.link)
 	return m, err
 }
 
 // notYet is what a follower still waits for.
-type notYet struct{ error }
+type notYet struct {
+	error
+	cause error
+}
+
+func (n notYet) Unwrap() error { return n.cause }
 
 // follow makes one try to find the leader and join it.
 func (l *launcher) follow(ctx context.Context) (m membership, _ error) {
 	contact, err := l.place.meeting.Find(ctx)
-	if err != nil {
+	if err = cmp.Or(err, l.listenAsCandidate()); err != nil {
 		return m, err
 	}
+	return l.join(ctx, contact)
+}
+
+// join makes one try to join the leader at an address.
+func (l *launcher) join(ctx context.Context, contact rendezvous.Contact) (m membership, _ error) {
+	m.secret = contact.Secret
 	conn, err := wire.Dial(ctx, shortcut(contact.Addrs), contact.Secret, wire.AsAgent)
 	if err == nil {
 		// The leader may have admitted us already, and would take a hang-up for a lost node. So it gets a moment.
@@ -189,7 +215,7 @@ func (l *launcher) follow(ctx context.Context) (m membership, _ error) {
 	if _, given := l.place.meeting.(knownAddress); given && errors.Is(err, wire.ErrWrongSecret) {
 		return m, fmt.Errorf("%s has another secret: set %s to the same value for all agents", where, proto.EnvSecret)
 	}
-	return m, notYet{fmt.Errorf("%s (%s)", where, wire.Why(err))}
+	return m, notYet{fmt.Errorf("%s (%s)", where, wire.Why(err)), err}
 }
 
 type refusal proto.Refused
@@ -199,7 +225,8 @@ func (r refusal) Error() string { return r.Why }
 func (l *launcher) introduce(link wire.Link) (proto.Welcome, error) {
 	join := proto.Join{
 		Version: wire.Version, Node: l.place.node, Launch: l.Spec.Launch,
-		Mode: l.Spec.Mode, Nodes: l.Spec.Nodes, Ranks: l.Spec.Gang().Ranks, PerNode: l.Spec.PerNode,
+		Mode: l.Spec.Mode, Nodes: l.Spec.Nodes, Ranks: l.Spec.Gang().Ranks, PerNode: l.Spec.PerNode, Spares: l.Spec.Spares,
+		Port: l.candidatePort(), Follows: l.follows,
 		EngineMPI: l.place.engineMPI, Speaks: l.place.speaks,
 		Report: l.Spec.Report != "" && l.place.speaks || l.place.node.Index == 0 && l.inHistory(),
 	}

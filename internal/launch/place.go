@@ -54,6 +54,10 @@ func locate(o *Options) (p place, err error) {
 		}
 	}
 
+	if spec.Spares >= spec.Nodes {
+		return p, fmt.Errorf("--spares %d: the job has %d agents, and at least one must have ranks", spec.Spares, spec.Nodes)
+	}
+
 	p.node = job.Node{Index: placement.Index, Slots: spec.Slots}
 	p.node.Host, _ = os.Hostname()
 	if p.node.PerNode, err = PerNode(spec.PerNode, env); err != nil {
@@ -120,7 +124,7 @@ func detect(spec job.Spec, env []string, ignoreEngine bool) (engine.Placement, e
 	if p.StartsPods() && p.Count == 0 { // the Pods of an Indexed Job are as often independent
 		return engine.Placement{Count: 1, PMIFD: -1}, nil
 	}
-	p.MPI = p.MPI && (spec.Gang().Ranks == 0 || spec.Gang().Ranks == p.Count)
+	p.MPI = p.MPI && !spec.TakesLateNodes() && (spec.Gang().Ranks == 0 || spec.Gang().Ranks == p.Count)
 	switch {
 	case p.Count == 0:
 		return p, fmt.Errorf("%s does not say how many agents it started: give that with --nodes", p.Engine)

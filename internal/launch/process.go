@@ -2,6 +2,7 @@ package launch
 
 import (
 	"context"
+	"encoding/json"
 	"fmt"
 	"os"
 	"os/signal"
@@ -31,7 +32,7 @@ func Announce(spec job.Spec, id string, v job.Verdict, console *output.Console) 
 	written := make(chan error, 1)
 	go func() {
 		defer close(written)
-		if spec.Report != "" {
+		if spec.Report != "" && !wentOnWithoutUs(spec, id, v) {
 			written <- os.WriteFile(spec.Report, v.Report(id), 0o666)
 		}
 	}()
@@ -41,6 +42,20 @@ func Announce(spec job.Spec, id string, v job.Verdict, console *output.Console) 
 	if err := <-written; err != nil {
 		console.Say(fmt.Sprintf("cannot write the report: %v", err))
 	}
+}
+
+// wentOnWithoutUs reports whether the report, which may be in a shared folder, already says more of the job than an agent
+// that was cut off from it knows.
+func wentOnWithoutUs(spec job.Spec, id string, v job.Verdict) bool {
+	if !spec.TakesLateNodes() || v.Reason != job.ReasonNodeLost {
+		return false
+	}
+	if info, err := os.Stat(spec.Report); err != nil || !info.Mode().IsRegular() {
+		return false
+	}
+	var report job.Report
+	data, _ := os.ReadFile(spec.Report)
+	return json.Unmarshal(data, &report) == nil && report.Job == id && (report.Reason != v.Reason || len(report.Attempts) > len(v.Attempts))
 }
 
 // ownStdin is nil when it is a terminal that we are in the background of: a rank has no job control to keep it from

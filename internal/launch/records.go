@@ -20,10 +20,10 @@ func (l *launcher) publish(m membership, socket string) (withdraw func()) {
 		NodeTimeout: l.Spec.NodeTimeout,
 	}
 	path := sync.OnceValue(func() string { path, _ := state.Publish(record); return path })
-	remove := func() { withPatience(func() { os.Remove(path()) }) }
+	remove := func() { withinWaitLimit(func() { os.Remove(path()) }) }
 	go state.Sweep()
 	if l.Spec.Nodes > 1 { // from another host, the record is the only way to the job
-		withPatience(func() { path() })
+		withinWaitLimit(func() { path() })
 		return remove
 	}
 	timer := time.AfterFunc(100*time.Millisecond, func() { path() })
@@ -34,13 +34,13 @@ func (l *launcher) publish(m membership, socket string) (withdraw func()) {
 	}
 }
 
-// withPatience waits for work in the state folder, but not for long.
-func withPatience(work func()) {
+// withinWaitLimit waits for work in the state folder, but not for long.
+func withinWaitLimit(work func()) {
 	done := make(chan struct{})
 	go func() { defer close(done); work() }()
 	select {
 	case <-done:
-	case <-time.After(state.Patience):
+	case <-time.After(state.WaitLimit):
 	}
 }
 
@@ -60,5 +60,5 @@ func (l *launcher) beginHistory(m membership) *history.Writer {
 	if l.Spec.LogDir != "" {
 		r.Logs, _ = filepath.Abs(filepath.Join(l.Spec.LogDir, r.Job))
 	}
-	return history.NewWriter(r, m.welcome.Node)
+	return history.NewWriter(r, m.welcome.Node, m.welcome.Term-1)
 }

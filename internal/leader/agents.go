@@ -112,29 +112,44 @@ func (l *Leader) serveUser(link *wire.Conn) {
 
 func (l *Leader) admit(c *conn) bool {
 	node, forming := &c.join.Node, l.plan.Size == 0 && l.verdict == nil
-	if c.join.Launch != l.Spec.Launch {
-		c.tell(proto.Refused{Why: "it leads another job", Retry: true})
+	refuse := func(why string, retry bool) bool {
+		c.tell(proto.Refused{Why: why, Retry: retry})
 		return false
 	}
-	unnumbered := node.Index == job.AnyNode || node.Index == job.AnyFollower
+	if c.join.Launch != l.Spec.Launch {
+		return refuse("it leads another job", true)
+	}
+	// Once the job has begun, a number says nothing of an agent's ranks, so it gets any that is free.
+	late := l.verdict == nil && l.Spec.TakesLateNodes() && (!forming || l.Succeeds != nil)
+	unnumbered := node.Index == job.AnyNode || node.Index == job.AnyFollower || late && l.agents[node.Index] != nil
 	if unnumbered {
 		for node.Index = 1; l.agents[node.Index] != nil; {
 			node.Index++
 		}
 	}
-	if problem := l.objection(c.join); problem != "" && (forming || !unnumbered) {
-		c.tell(proto.Refused{Why: problem})
-		if forming { // it could never be complete
+	if late && unnumbered && node.Index >= l.Spec.Nodes {
+		return refuse("its job has all its nodes", true)
+	}
+	if problem := l.objection(c.join); problem != "" && (forming || late || !unnumbered) {
+		refuse(problem, false)
+		if forming && !late { // it could never be complete
 			l.step(job.Fail(job.ExitUsage, problem))
 		}
 		return false
 	}
-	if !forming {
-		c.tell(proto.Refused{Why: "its job has begun without this agent", Retry: true})
-		return false
+	if !forming && !late {
+		return refuse("its job has begun without this agent", true)
+	}
+	welcome := proto.Welcome{Job: l.Job, Host: l.Host, Node: node.Index, NodeTimeout: l.Spec.NodeTimeout, Term: 1}
+	node.Survivor = l.Succeeds != nil && c.join.Follows.Agrees(l.Succeeds.Succession)
+	if l.Succeeds != nil {
+		welcome.Term = l.Succeeds.Term
 	}
 	l.agents[node.Index] = c
-	c.tell(proto.Welcome{Job: l.Job, Host: l.Host, Node: node.Index, NodeTimeout: l.Spec.NodeTimeout})
+	c.tell(welcome)
+	if l.successors.Term > 0 {
+		c.tell(l.successors)
+	}
 	if node.Index == 0 && l.Listener != nil {
 		go l.accept()
 	}
@@ -160,6 +175,8 @@ func (l *Leader) objection(j proto.Join) string {
 		return differ(count, j.Nodes, l.Spec.Nodes)
 	case j.Ranks != l.Spec.Gang().Ranks:
 		return differ("-n", orUnset(j.Ranks), orUnset(l.Spec.Gang().Ranks))
+	case j.Spares != l.Spec.Spares:
+		return differ("--spares", j.Spares, l.Spec.Spares)
 	case (j.PerNode == "") != (l.Spec.PerNode == ""):
 		return differ("--per-node", orUnset(j.PerNode), orUnset(l.Spec.PerNode))
 	case j.Node.Index < 0 || j.Node.Index >= l.Spec.Nodes:
@@ -194,7 +211,7 @@ func (l *Leader) hungUp(c *conn, err error) {
 		}
 		l.loop.Stop()
 	default:
-		l.step(job.Lost{Node: index, Why: l.whyLost(c, err)})
+		l.step(job.Lost{Node: index, Why: l.whyLost(c, err), Silent: errors.Is(err, wire.ErrSilent)})
 	}
 }
 
@@ -231,6 +248,8 @@ func (l *Leader) speaksFor(agent *conn, message any) bool {
 	case job.Raised:
 		return owns(m.Process)
 	case job.Cleared:
+		return m.Node == index
+	case job.Checked:
 		return m.Node == index
 	}
 	return l.agents[index] == agent

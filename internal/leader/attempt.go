@@ -5,6 +5,7 @@ import (
 	"crypto/rand"
 	"errors"
 	"fmt"
+	"net/netip"
 	"time"
 
 	"github.com/muster/muster/internal/framework"
@@ -23,6 +24,8 @@ type attempt struct {
 	began       time.Time
 	key         []byte // for the ranks' links to each other
 	blocks      []proto.Block
+	leader      netip.Addr    // where the ranks were told to find it, which a recovery must not change
+	sample      job.LocalView // one node's, from which a spare learns what it may have to start
 	spaces      map[proto.Space]*space
 	services    *framework.Services
 	timeline    *timeline
@@ -82,6 +85,11 @@ func (l *Leader) start(start job.Start) {
 		l.nextAttempt(start)
 	}
 	a, addrs := l.attempt, l.addresses()
+	if start.InPlace {
+		addrs.leader = a.leader
+	}
+	a.leader = addrs.leader
+	l.allowed.Store(&addrs)
 	a.view, a.began, a.blocks = view, time.Now(), l.blocks(addrs)
 	l.timeline.begin(view.Attempt, start.InPlace)
 	l.stepPool(start)
@@ -104,6 +112,9 @@ func (l *Leader) start(start job.Start) {
 			local.Worker = l.pool.Command()
 		}
 		l.agents[share.Node.Index].tell(local)
+		if i == 0 {
+			a.sample = local
+		}
 	}
 	for _, w := range l.unplaced {
 		w.answer(l.place(w.client), nil)
@@ -121,6 +132,7 @@ func (l *Leader) nextAttempt(start job.Start) {
 		}
 		next.services, next.interrupted, last.services = last.services, cmp.Or(last.interrupted, &why), next.services
 		next.services.Interrupt()
+		next.leader = last.leader
 	}
 	last.close()
 	last.failKeyWaits(why)
@@ -158,7 +170,7 @@ func (l *Leader) serveFrameworks(addrs addresses) *job.Failed {
 		return new(job.Fail(job.ExitUsage, fmt.Sprint("--max-restarts: ", err)))
 	}
 	site := framework.Site{
-		Spec: l.Spec, Plan: l.plan, Allowed: addrs.allowed,
+		Spec: l.Spec, Plan: l.plan, Allowed: func(addr netip.Addr) bool { return l.allowed.Load().allowed(addr) },
 		Notice: func(line string) { go l.loop.Post(func() { l.stalls.sayOnce(line) }) },
 	}
 	for _, block := range l.attempt.blocks {

@@ -10,6 +10,7 @@ import (
 	"context"
 	"log/slog"
 	"net"
+	"sync/atomic"
 	"time"
 
 	"github.com/muster/muster/internal/job"
@@ -31,6 +32,7 @@ type Config struct {
 	Listener net.Listener // for the other agents; nil if there are none
 	Secret   func(wire.Role) ([]byte, error)
 	Log      *slog.Logger
+	Succeeds *Predecessor // nil for the job's first leader
 }
 
 // Leader leads one job.
@@ -56,7 +58,9 @@ type Leader struct {
 	plan       job.Plan // its Size is 0 until all have joined
 	attempt    *attempt
 	recoveries int
-	heldCalls  map[int]heldCall // by rank
+	successors proto.Successors          // as last published
+	allowed    atomic.Pointer[addresses] // for the frameworks' servers, which outlast a move to a spare
+	heldCalls  map[int]heldCall          // by rank
 	verdict    *job.Verdict
 	probes     probes
 	stalls     stallMonitor
@@ -72,6 +76,9 @@ func Start(config Config) (*Leader, wire.Link) {
 		Config: config, loop: loop.New(), done: make(chan struct{}), started: now,
 		lifecycle: lifecycle.New(config.Spec, config.Log, now),
 		agents:    map[int]*conn{}, clients: map[pool.Client]*client{}, heldCalls: map[int]heldCall{}, probes: probes{open: map[uint64]*probe{}},
+	}
+	if from := l.Succeeds; from != nil {
+		l.lifecycle = lifecycle.Succeed(l.Spec, l.Log, now, from.Succession, from.Cause, from.Exited)
 	}
 	l.attempt, l.stalls = newAttempt(&l.timeline), stallMonitor{Leader: l, said: map[string]bool{}, lingering: map[job.Process]bool{}}
 	l.breakpoints = breakpoints{Leader: l, byRank: map[int][]*breakpoint{}, following: map[int]*debugger{}}
@@ -130,6 +137,7 @@ func (l *Leader) step(event job.Event) {
 		}
 	}
 	l.wakeBy(l.lifecycle.Deadline())
+	l.publishSuccession()
 }
 
 // wakeBy only ever brings the alarm forward. A tick that comes too early does no harm.
@@ -182,7 +190,21 @@ func (l *Leader) act(action job.Action) {
 		l.answerHeld(a.Ranks, errNoRecovery, proto.Outcome{Again: a.Again})
 	case job.Serving, job.Died, job.Broken, job.Drain:
 		l.stepPool(a)
-	case job.Notice, job.Record:
+	case job.Check:
+		l.agents[a.Node].tell(a)
+	case job.StandBy:
+		if l.Spec.Warm || l.pool != nil {
+			spare, view := l.agents[a.Node], l.attempt.sample
+			view.Node, view.Addr = spare.join.Node, l.addresses().of(spare).String()
+			spare.tell(proto.StandBy{View: view})
+		}
+	case job.Record:
+		if l.Spec.FailsOver() { // any agent may come to speak
+			l.broadcast(a)
+		} else {
+			l.announce(a)
+		}
+	case job.Notice:
 		l.announce(a)
 	case job.End:
 		l.stepPool(a)

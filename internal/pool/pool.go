@@ -97,7 +97,9 @@ func (m *Machine) Step(now time.Time, event any) []Action {
 	case Detached:
 		m.detached(e.Client)
 	case job.Planned:
-		m.workers = make([]worker, e.Plan.Size)
+		if m.workers == nil { // later plans only move ranks
+			m.workers = make([]worker, e.Plan.Size)
+		}
 	case job.Start:
 		if !e.InPlace {
 			m.becomeStarting()

@@ -172,6 +172,8 @@ func (t *processTree) take(order wire.Frame) {
 		t.signalQueued(signalOrder{Signal: syscall.SIGKILL})
 	case cleanupOrder:
 		t.cleanupList = o.Paths
+	case serverOrder:
+		t.serverFor(Process{ForkServer: &o.Command})
 	case orphansOrder:
 		t.killOrphans(o)
 	case leftoversOrder:

@@ -82,6 +82,7 @@ type (
 		IDs    []int // nil for all
 		Signal syscall.Signal
 	}
+	serverOrder  struct{ Command job.Command }
 	orphansOrder struct {
 		Group    int
 		Variable string
@@ -92,7 +93,7 @@ type (
 )
 
 func init() {
-	wire.Register(spawnOrder{}, Started{}, Ended{}, Paused{}, allGone{}, signalOrder{}, finishOrder{}, orphansOrder{}, cleanupOrder{}, leftoversOrder{},
+	wire.Register(spawnOrder{}, Started{}, Ended{}, Paused{}, allGone{}, signalOrder{}, finishOrder{}, orphansOrder{}, serverOrder{}, cleanupOrder{}, leftoversOrder{},
 		ForkNote{}, Swept{})
 }
 
@@ -191,6 +192,11 @@ func (k *Keeper) KillOrphans(pid int, variable string) {
 // Finish has the keeper kill what is left, and exit. A process that was signalled as part of a group, and handles
 // that signal, is first left to end by itself: it may be saving its work under a shell that has already died.
 func (k *Keeper) Finish() { k.conn.Send(wire.Frame{Message: finishOrder{}}) }
+
+// StartForkServer starts one ahead of the first process that names it.
+func (k *Keeper) StartForkServer(command job.Command) {
+	k.conn.Send(wire.Frame{Message: serverOrder{command}})
+}
 
 // Sweep is like Finish, but the keeper stays, and so do the fork servers that were used since the last Sweep.
 func (k *Keeper) Sweep() { k.conn.Send(wire.Frame{Message: finishOrder{KeepServers: true}}) }

@@ -13,8 +13,8 @@ import (
 	"time"
 )
 
-// Patience is how long a job waits for a write that it can do without. A file server may hang for hours.
-const Patience = time.Second
+// WaitLimit is how long a job waits for a write that it can do without. A file server may hang for hours.
+const WaitLimit = time.Second
 
 // Dir returns the state folder, which need not exist yet and may be read-only.
 func Dir() (string, error) {

@@ -2,6 +2,7 @@ package state
 
 import (
 	"cmp"
+	"os"
 	"slices"
 	"time"
 )
@@ -33,6 +34,13 @@ func Publish(r Record) (path string, err error) {
 	r.Version, r.Writer = version, self()
 	r.Host = cmp.Or(r.Host, r.Writer.Host)
 	return records.put(r.Job, r)
+}
+
+// Withdraw removes the records of a job, which leaders that are lost have left.
+func Withdraw(job string) {
+	for _, path := range records.list(tag(job) + ".") {
+		os.Remove(path)
+	}
 }
 
 // Records returns, oldest first, the records of this host's live jobs and of all jobs on other hosts, which may

@@ -16,20 +16,22 @@ func (m *Machine) programEnded(r *role) {
 		v = *r.cause
 	}
 	switch {
+	case r.growing && v.ExitCode == 0:
+		r.wanted = true
+		r.free++
 	case v.ExitCode == 0 || m.outcome != nil:
 	case r.cause == nil && slices.ContainsFunc(m.active(job.Driver), func(d *role) bool { return d.evidence.Precedes(r.evidence) }):
-	case m.final || r.view.Attempt >= r.MaxRestarts:
+	case m.final || !r.hasBudget() && r.target == r.view.Attempt: // a recovery that never began has paid for this
 		m.decide(v)
 	default:
 		m.record(r, v)
-		if len(m.nodes) < len(m.plan.Shares) {
-			m.makePlan()
-		}
 		r.wanted = true
+		lines := slices.Clip(v.Lines)
 		if r.whyRestart != "" {
-			v.Lines = append(slices.Clip(v.Lines), "no rank keeps its state, as "+r.whyRestart)
+			lines = append(lines, "no rank keeps its state, as "+r.whyRestart)
 		}
-		m.do(job.Notice{Lines: append(slices.Clip(v.Lines), fmt.Sprintf("restarting (%d of %d)", r.view.Attempt+1, r.MaxRestarts))})
+		m.do(job.Notice{Lines: append(lines, fmt.Sprintf("restarting (%d of %d)", r.view.Attempt+1-r.free, r.MaxRestarts))})
+		m.blameNode(v)
 	}
 }
 

@@ -10,7 +10,10 @@ import (
 
 // Deadline says when the machine wants a Tick; the zero time means never.
 func (m *Machine) Deadline() time.Time {
-	all := []time.Time{m.lastCall, m.joinBy, m.shutdownBy, m.graceEnds, m.hurryAt}
+	all := []time.Time{m.lastCall, m.joinBy, m.replaceBy, m.shutdownBy, m.graceEnds, m.hurryAt}
+	if p := m.predecessor; p != nil {
+		all = append(all, p.stoppedBy, p.majorityBy)
+	}
 	for _, r := range m.roles {
 		all = append(all, r.readyBy, r.settleBy, r.inspectBy, r.explainBy, r.backBy, r.drainBy, r.killAt, r.giveUpAt)
 	}
@@ -31,8 +34,20 @@ func (m *Machine) expire(deadline *time.Time) bool {
 }
 
 func (m *Machine) tick() {
-	if m.expire(&m.lastCall) && len(m.nodes) >= m.spec.MinNodes {
+	if p := m.predecessor; p != nil { // advanceSuccession acts on these
+		for _, deadline := range []*time.Time{&p.stoppedBy, &p.majorityBy, &m.joinBy, &m.lastCall} {
+			m.expire(deadline)
+		}
+	}
+	switch {
+	case !m.expire(&m.lastCall):
+	case m.stage == begun:
+		m.grow()
+	case len(m.nodes) >= m.enoughNodes():
 		m.becomeBegun()
+	}
+	if m.expire(&m.replaceBy) {
+		m.gaveUpReplacing()
 	}
 	if m.expire(&m.joinBy) {
 		v := job.Failure(job.ExitTimeout, fmt.Errorf("gave up after %s: %s", m.spec.StartTimeout, m.Awaited()))

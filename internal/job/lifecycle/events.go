@@ -1,7 +1,6 @@
 package lifecycle
 
 import (
-	"fmt"
 	"slices"
 	"syscall"
 	"time"
@@ -13,10 +12,9 @@ import (
 func (m *Machine) handle(event job.Event) {
 	switch e := event.(type) {
 	case job.Joined:
-		m.nodes[e.Node.Index] = e.Node
-		if len(m.nodes) == m.spec.MinNodes {
-			m.lastCall = m.now.Add(m.spec.LastCall)
-		}
+		m.joined(e.Node)
+	case job.Checked:
+		m.checked(e)
 	case job.Lost:
 		m.lost(e)
 	case job.Exited:
@@ -93,7 +91,7 @@ func (m *Machine) exited(exit job.Exit) {
 	}
 	switch {
 	case r.outlives(exit):
-		m.workerDied(r, exit)
+		m.workerDied(r, diagnose.Death(exit))
 	case r.phase == recovering:
 		m.diedInRecovery(r, exit)
 	case r.IsGang() && r.phase == running:
@@ -150,41 +148,6 @@ func (m *Machine) cleared(e job.Cleared) {
 	}
 }
 
-func (m *Machine) lost(e job.Lost) {
-	node, member := m.nodes[e.Node]
-	r := m.gang
-	switch {
-	case !member:
-		return
-	case r.Kind == job.External:
-		m.left(job.Exit{Process: job.Process{Role: r.Name, Rank: e.Node}, Lost: true})
-		return
-	}
-	delete(m.nodes, e.Node)
-	delete(r.uncleared, e.Node)
-	if m.stage == joining { // it may come again, as a Pod does
-		m.do(job.Notice{Lines: []string{fmt.Sprintf("node %d (%s) left before the job began: %s", node.Index, node.Host, e.Why)}})
-		return
-	}
-	share := m.plan.Shares[slices.IndexFunc(m.plan.Shares, func(s job.Share) bool { return s.Node.Index == e.Node })]
-	if r.phase != idle {
-		for _, rank := range share.Ranks() {
-			m.noteExit(r, &job.Exit{Process: r.view.Process(rank), Lost: true})
-		}
-	}
-	r.obstacle = "a node is lost"
-	v := diagnose.NodeLost(r.view, share, e.Why)
-	switch elastic := m.spec.MinNodes > 0 && len(m.nodes) >= m.spec.MinNodes && r.view.Attempt < r.MaxRestarts; {
-	case !elastic:
-		m.fail(v)
-	case r.failed() || m.ending():
-		m.do(job.Notice{Lines: v.Lines})
-	default:
-		r.cause = &v
-		m.stop(r, syscall.SIGTERM)
-	}
-}
-
 func (m *Machine) hung(r *role, v job.Verdict) {
 	if r.phase != running {
 		return
@@ -206,6 +169,7 @@ func (m *Machine) hung(r *role, v job.Verdict) {
 
 // fail ends the job for a cause that no restart would mend. A role's failure that came first remains the verdict.
 func (m *Machine) fail(v job.Verdict) {
+	m.replaceBy = time.Time{}
 	if !slices.ContainsFunc(m.roles, (*role).failed) {
 		m.revokeSuccess(v)
 		m.decide(v)

@@ -34,10 +34,21 @@ type Machine struct {
 	changed bool // some phase has, so another may be able to
 
 	stage stage
-	nodes map[int]job.Node // those that joined and are not lost
+	nodes map[int]*node
 	plan  job.Plan
 	roles []*role
 	gang  *role
+
+	vacancies map[int]job.Verdict // why, by the number of the share
+	news      []string            // of shares that have moved, for when processes start there
+	blamed    job.Node            // that had the latest culprit
+	blames    int                 // and how many in a row
+
+	newNodes bool // some may not know that they are spares
+
+	term        int
+	quorum      quorum
+	predecessor *predecessor
 
 	outcome    *job.Verdict // why the job ends, once that is decided
 	final      bool         // no role starts again
@@ -45,17 +56,17 @@ type Machine struct {
 	signalled  map[syscall.Signal]time.Time
 
 	// Deadlines; zero when not set.
-	lastCall, joinBy time.Time
-	shutdownBy       time.Time // see job.Role.ShutdownTimeout
-	graceEnds        time.Time // after a signal to muster
-	hurryAt          time.Time // after a served pool was asked to stop
+	lastCall, joinBy, replaceBy time.Time
+	shutdownBy                  time.Time // see job.Role.ShutdownTimeout
+	graceEnds                   time.Time // after a signal to muster
+	hurryAt                     time.Time // after a served pool was asked to stop
 }
 
 // New returns a machine that waits for spec.Nodes agents.
 func New(spec job.Spec, log *slog.Logger, now time.Time) *Machine {
 	m := &Machine{
 		spec: spec, log: log, stage: joining, joinBy: now.Add(spec.StartTimeout),
-		nodes: map[int]job.Node{}, signalled: map[syscall.Signal]time.Time{},
+		term: 1, nodes: map[int]*node{}, vacancies: map[int]job.Verdict{}, signalled: map[syscall.Signal]time.Time{},
 	}
 	for _, r := range spec.Roles {
 		m.roles = append(m.roles, newRole(r))
@@ -94,13 +105,16 @@ func (m *Machine) advance() {
 	switch {
 	case m.stage == joining && m.outcome != nil:
 		m.becomeEnded()
-	case m.stage == joining && len(m.nodes) == m.spec.Nodes:
+	case m.predecessor != nil:
+		m.advanceSuccession()
+	case m.stage == joining && m.complete():
 		m.becomeBegun()
 	case m.stage == begun:
 		for _, r := range m.roles {
 			m.advanceRole(r)
 		}
-		busy := slices.ContainsFunc(m.roles, func(r *role) bool { return r.phase != idle })
+		busy := slices.ContainsFunc(m.roles, func(r *role) bool { return r.phase != idle || r.wanted && !m.ending() })
+		m.standBy()
 		awaitsClients := m.gang.Kind == job.Workers && !m.ending()
 		if !m.changed && !busy && !awaitsClients {
 			m.becomeEnded()
@@ -112,17 +126,12 @@ func (m *Machine) becomeBegun() {
 	m.stage, m.changed = begun, true
 	m.joinBy, m.lastCall = time.Time{}, time.Time{}
 	m.log.Debug("job", "stage", m.stage, "nodes", len(m.nodes))
-	m.makePlan()
-}
-
-func (m *Machine) makePlan() {
-	plan, err := job.NewPlan(m.spec, slices.Collect(maps.Values(m.nodes)))
-	if err != nil {
-		m.decide(job.Failure(job.ExitUsage, err))
-		return
+	if m.term <= 1 && m.spec.MinNodes == 0 { // its spares count, though they may be a moment late
+		m.quorum.grow(m.now, m.spec.Nodes)
+	} else {
+		m.quorum.grow(m.now, len(m.nodes))
 	}
-	m.plan = plan
-	m.do(job.Planned{Plan: plan})
+	m.makePlan()
 }
 
 func (m *Machine) becomeEnded() {
@@ -131,6 +140,7 @@ func (m *Machine) becomeEnded() {
 	if v.ExitCode == 0 && m.lostOutput != "" {
 		v = job.Failure(job.ExitInternal, fmt.Errorf("the job succeeded, but some of its output is lost: %s", m.lostOutput))
 	}
+	v.Term = m.term
 	v.Attempt, v.Ranks = m.gang.view.Attempt, m.gang.evidence.Exits()
 	m.stage = ended
 	m.log.Debug("job", "stage", m.stage)
@@ -192,9 +202,20 @@ func (m *Machine) Absent() job.RankSet {
 	return job.RanksWhere(m.spec.Nodes, func(index int) bool { _, here := m.nodes[index]; return !here })
 }
 
+func (m *Machine) checking() job.RankSet {
+	return job.RanksWhere(m.spec.Nodes, func(index int) bool { return m.nodes[index] != nil && m.nodes[index].check == checking })
+}
+
 // Awaited says what the job is waiting for in order to start, or nothing once it has.
 func (m *Machine) Awaited() string {
 	switch {
+	case m.predecessor != nil:
+		return fmt.Sprintf("the leader is lost; %d of %d nodes follow the new one", m.survivors(), m.predecessor.Size)
+	case len(m.vacancies) > 0:
+		ranks := m.plan.Shares[slices.Min(slices.Collect(maps.Keys(m.vacancies)))].Ranks()
+		return "no agent has come for " + ranks.Named()
+	case m.spec.Check != "" && len(m.checking()) > 0:
+		return fmt.Sprintf("the check still runs on %s%s", m.checking().Agree("node ", "nodes "), m.checking())
 	case m.stage == joining:
 		absent := m.Absent()
 		who := absent.Agree("node ", "nodes ") + absent.String()

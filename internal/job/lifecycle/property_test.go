@@ -1,6 +1,7 @@
 package lifecycle
 
 import (
+	"fmt"
 	"log/slog"
 	"maps"
 	"os"
@@ -25,14 +26,19 @@ func TestEveryJobKeepsItsPromises(t *testing.T) {
 		spec := newSpec(mode, stopper, rapid.IntRange(0, 3).Draw(t, "sidecar") == 0)
 		spec.Nodes, spec.Gang().Ranks = 3, 4
 		spec.Grace = rapid.SampledFrom([]time.Duration{spec.Grace, time.Second}).Draw(t, "grace")
-		if mode == job.Run && !stopper {
+		if !stopper && rapid.Bool().Draw(t, "replaceable") {
+			spec.Nodes, spec.Spares = 4, rapid.IntRange(0, 2).Draw(t, "spares")
+			spec.ReplaceTimeout = rapid.SampledFrom([]time.Duration{0, time.Minute}).Draw(t, "replace timeout")
+			spec.Check = rapid.SampledFrom([]string{"", "check"}).Draw(t, "check")
+			spec.Gang().MaxRestarts = rapid.IntRange(0, 3).Draw(t, "restarts")
+		} else if mode == job.Run && !stopper {
 			spec.Gang().MaxRestarts, spec.MinNodes = rapid.IntRange(0, 2).Draw(t, "restarts"), rapid.IntRange(0, 2).Draw(t, "fewest nodes")
 		}
 		w := &world{t: t, spec: spec, now: time.Unix(1, 0), live: map[job.Process]int{}, lost: map[int]bool{}, told: map[string]time.Time{}}
-		w.known, w.inside, w.waiting = map[job.Process]bool{}, map[job.Process]bool{}, map[job.Process]bool{}
+		w.known, w.inside, w.waiting = map[placed]bool{}, map[job.Process]bool{}, map[job.Process]bool{}
 		w.machine = New(spec, slog.New(slog.DiscardHandler), w.now)
 		for i := range spec.Nodes {
-			w.step(job.Joined{Node: node(i)})
+			w.step(job.Joined{Node: nodeAt(i)})
 		}
 		if mode == job.Run && len(spec.Roles) == 1 && rapid.Bool().Draw(t, "recoverable") {
 			w.recoverable = true
@@ -65,8 +71,8 @@ type world struct {
 	spec    job.Spec
 	machine *Machine
 	now     time.Time
-	live    map[job.Process]int  // nodes
-	known   map[job.Process]bool // all that have been started
+	live    map[job.Process]int // nodes
+	known   map[placed]bool     // all that have been started
 	lost    map[int]bool
 	pending []job.Event
 	verdict *job.Verdict
@@ -75,12 +81,19 @@ type world struct {
 	signalled time.Time            // when muster first was
 	impatient bool                 // somebody has waived the grace
 
+	joins       int
 	recoverable bool
 	inside      map[job.Process]bool // their function
 	waiting     map[job.Process]bool // for Admit or Release
 
 	troubled bool   // something has gone wrong in this attempt
 	cause    *cause // the first thing that did, if it admits of no doubt
+}
+
+// placed is a process on a host. A replacement that moves before it has come to its function keeps its incarnation.
+type placed struct {
+	job.Process
+	host string
 }
 
 type cause struct {
@@ -107,6 +120,9 @@ func (w *world) step(event job.Event) {
 		switch a := action.(type) {
 		case job.Start:
 			w.start(a)
+		case job.Check:
+			w.befall(nil)
+			w.pending = append(w.pending, job.Checked{Node: a.Node, Exit: job.Exit{Code: max(0, rapid.IntRange(-5, 1).Draw(w.t, "check"))}})
 		case job.Admit:
 			w.answer(a.Ranks, !a.Plain)
 		case job.Release:
@@ -180,17 +196,17 @@ func (w *world) start(start job.Start) {
 			w.t.Fatalf("%v starts while %+v runs", view, p)
 		}
 	}
-	if view.Attempt > w.spec.Role(view.Role).MaxRestarts && w.spec.Role(view.Role).Kind == job.Program {
+	if view.Attempt-w.joins > w.spec.Role(view.Role).MaxRestarts && w.spec.Role(view.Role).Kind == job.Program {
 		w.t.Fatalf("%v is past the budget", view)
 	}
 	delete(w.told, view.Role)
 	for _, rank := range view.Ranks() {
 		on := view.ShareOf(rank).Node.Index
-		if w.lost[on] {
+		if w.lost[on] || on == job.NoNode {
 			w.t.Fatalf("rank %d is started on a lost node", rank)
 		}
-		if p := view.Process(rank); !w.known[p] {
-			w.live[p], w.known[p] = on, true
+		if p := view.Process(rank); !w.known[placed{p, view.ShareOf(rank).Node.Host}] {
+			w.live[p], w.known[placed{p, view.ShareOf(rank).Node.Host}] = on, true
 		}
 	}
 }
@@ -293,10 +309,20 @@ func (w *world) disturb() {
 		w.step(event)
 	case 11:
 		if index := 1 + p.Rank%2; !w.lost[index] {
+			if w.spec.Spares > 0 || w.spec.ReplaceTimeout > 0 && w.spec.Mode != job.Run {
+				w.befall(nil) // it may be a spare, and a pool serves on
+			}
 			w.befall(&cause{job.ReasonNodeLost, job.ExitInternal})
+			w.pending = slices.DeleteFunc(w.pending, func(e job.Event) bool { c, checks := e.(job.Checked); return checks && c.Node == index })
 			maps.DeleteFunc(w.live, func(_ job.Process, on int) bool { return on == index })
 			w.lost[index] = true
-			w.step(job.Lost{Node: index, Why: "silent"})
+			w.step(job.Lost{Node: index, Why: "silent", Silent: true})
+		} else if w.spec.TakesLateNodes() {
+			w.befall(nil)
+			w.lost[index], w.joins = false, w.joins+1
+			late := nodeAt(index)
+			late.Host = fmt.Sprint("late", w.joins)
+			w.step(job.Joined{Node: late})
 		}
 	}
 }

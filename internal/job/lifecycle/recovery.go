@@ -86,7 +86,7 @@ func (m *Machine) entering(p job.Process) {
 		r.calls.move(p.Rank, entering)
 	default:
 		r.calls.move(p.Rank, inside)
-		m.do(job.Admit{Ranks: job.RankSet{p.Rank}, Plain: r.view.Attempt >= r.MaxRestarts})
+		m.do(job.Admit{Ranks: job.RankSet{p.Rank}, Plain: !r.hasBudget()})
 	}
 }
 
@@ -156,7 +156,7 @@ func (m *Machine) unexplained(r *role) {
 
 // canRecover reports whether only the dead need to be replaced. If the program could expect that, it notes why not.
 func (m *Machine) canRecover(r *role) bool {
-	if r.Kind != job.Program || m.ending() || r.view.Attempt >= r.MaxRestarts || r.calls.positions == nil {
+	if r.Kind != job.Program || m.ending() || !r.hasBudget() || r.calls.positions == nil {
 		return false
 	}
 	switch absent := r.at(outside); {
@@ -180,9 +180,9 @@ func (m *Machine) becomeRecovering(r *role, cause job.Verdict, stuck job.RankSet
 	r.calls.cause = cause
 	r.calls.cause.Attempt = r.view.Attempt
 	m.become(r, recovering)
-	r.readyBy, r.backBy = m.now.Add(m.spec.StartTimeout), m.now.Add(m.spec.Grace)
+	r.target, r.cause, r.backBy = r.view.Attempt+1, nil, m.now.Add(m.spec.Grace)
 
-	line := fmt.Sprintf("recovering (%d of %d): %s %s again", r.view.Attempt+1, r.MaxRestarts, cause.Replaced.Named(), cause.Replaced.Agree("starts", "start"))
+	line := fmt.Sprintf("recovering (%d of %d): %s %s again", r.spent(), r.MaxRestarts, cause.Replaced.Named(), cause.Replaced.Agree("starts", "start"))
 	if kept := slices.DeleteFunc(r.view.Ranks(), cause.Replaced.Has); len(kept) > 0 {
 		line += fmt.Sprintf(", and %s %s", kept.Named(), kept.Agree("keeps its state", "keep their state"))
 	}
@@ -190,12 +190,35 @@ func (m *Machine) becomeRecovering(r *role, cause job.Verdict, stuck job.RankSet
 	m.do(job.Interrupt{Cause: cause})
 	m.doom(r, stuck)
 	m.release(r, r.at(returned, failed), true)
-	m.replace(r, r.view.Attempt+1, dead)
+	m.blameNode(cause)
+}
+
+// advanceRecovery starts the dead again as soon as their hosts are ready, and ends a program's recovery.
+func (m *Machine) advanceRecovery(r *role) {
+	first := r.view.Attempt < r.target
+	switch {
+	case !first && (r.Kind == job.Workers || r.evidence.Live() == r.view.Size):
+		if r.Kind == job.Program && r.calls.counts[entering] == r.view.Size {
+			m.becomeRecovered(r)
+		}
+	case r.obstacle != "" && r.Kind == job.Workers:
+		m.opened(r)
+	case r.obstacle != "":
+		r.cause, r.whyRestart = &r.calls.cause, r.obstacle
+		m.stop(r, syscall.SIGTERM)
+	case m.hostsReady(append(job.RankSet{}, r.evidence.Ended()...)):
+		m.replace(r, r.evidence.Ended())
+		r.readyBy = m.now.Add(m.spec.StartTimeout)
+		if r.Kind == job.Workers {
+			m.awaitWorkers(r)
+		}
+	}
 }
 
 // replace moves on to a view in which these ranks are new.
-func (m *Machine) replace(r *role, attempt int, dead job.RankSet) {
-	r.view = r.view.Replacing(attempt, dead)
+func (m *Machine) replace(r *role, dead job.RankSet) {
+	r.view = r.view.Replacing(r.target, dead)
+	r.view.Plan = m.plan
 	r.evidence, r.cause = diagnose.NewEvidence(r.view), nil
 	r.calls.moveAll(dead, starting)
 	m.do(job.Start{View: r.view, InPlace: true})
@@ -210,22 +233,30 @@ func (m *Machine) doom(r *role, ranks job.RankSet) {
 
 // diedInRecovery makes the death of a survivor part of the recovery under way. That of a replacement takes another.
 func (m *Machine) diedInRecovery(r *role, exit job.Exit) {
-	r.evidence.Need(exit.Process)
-	switch was := r.calls.positions[exit.Rank]; {
+	was, cause := r.calls.positions[exit.Rank], diagnose.Death(exit)
+	r.calls.forget(exit.Rank)
+	switch {
 	case was == starting && exit.Status() <= 128:
-		r.whyRestart = fmt.Sprintf("the new %s ended before it came to the recoverable function", exit.Name())
+		r.cause, r.whyRestart = &cause, fmt.Sprintf("the new %s ended before it came to the recoverable function", exit.Name())
 		m.stop(r, syscall.SIGTERM)
-	case exit.Incarnation == r.view.Attempt:
-		m.settled(r)
+	case exit.Incarnation == r.target && m.canRecover(r):
+		m.becomeRecovering(r, cause, nil)
+	case exit.Incarnation == r.target:
+		r.cause = &cause
+		m.stop(r, syscall.SIGTERM)
 	default:
-		if cause := &r.calls.cause; !cause.Replaced.Has(exit.Rank) {
-			cause.Replaced = slices.Sorted(slices.Values(append(slices.Clip(cause.Replaced), exit.Rank)))
-			m.do(job.Record{Verdict: *cause})
-		}
+		m.alsoReplace(r, exit.Rank)
 		if was != doomed {
-			m.do(job.Notice{Lines: append(diagnose.Death(exit).Lines, exit.Name()+" starts again too")})
+			m.do(job.Notice{Lines: append(cause.Lines, exit.Name()+" starts again too")})
 		}
-		m.replace(r, r.view.Attempt, job.RankSet{exit.Rank})
+	}
+}
+
+// alsoReplace adds a rank to the record of the recovery under way.
+func (m *Machine) alsoReplace(r *role, rank int) {
+	if cause := &r.calls.cause; !cause.Replaced.Has(rank) {
+		cause.Replaced = slices.Sorted(slices.Values(append(slices.Clip(cause.Replaced), rank)))
+		m.do(job.Record{Verdict: *cause})
 	}
 }
 
@@ -243,5 +274,5 @@ func (m *Machine) becomeRecovered(r *role) {
 	m.become(r, running)
 	r.calls.moveAll(r.view.Ranks(), inside)
 	m.do(job.Resume{})
-	m.do(job.Admit{Ranks: r.view.Ranks(), Plain: r.view.Attempt >= r.MaxRestarts, Recovered: true})
+	m.do(job.Admit{Ranks: r.view.Ranks(), Plain: !r.hasBudget(), Recovered: true})
 }

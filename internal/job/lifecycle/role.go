@@ -36,6 +36,9 @@ type role struct {
 	phase    phase
 	view     job.View
 	evidence *diagnose.Evidence
+	target   int  // the attempt that it is in or, in a recovery, on its way to
+	free     int  // attempts that have cost no restart
+	growing  bool // it is being stopped in order to start on more nodes
 	wanted   bool // it is to start, as soon as it is idle
 
 	// cause is why the attempt ends, if the exits will not show that: a hang, or the loss of a node that can be
@@ -57,7 +60,7 @@ type role struct {
 func newRole(spec job.Role) *role {
 	view := job.View{Role: spec.Name, Attempt: -1}
 	startsLater := spec.Kind == job.Sidecar || spec.After != "" || spec.Kind == job.Workers && spec.Command.IsZero()
-	return &role{Role: spec, phase: idle, view: view, evidence: diagnose.NewEvidence(view), wanted: !startsLater}
+	return &role{Role: spec, phase: idle, view: view, target: -1, evidence: diagnose.NewEvidence(view), wanted: !startsLater}
 }
 
 // stoppable reports whether the role has processes that have not been told to end.
@@ -71,13 +74,21 @@ func (r *role) failed() bool {
 	return r.phase != idle && r.Kind != job.Workers && r.Kind != job.Sidecar && (r.evidence.Proven() || r.cause != nil)
 }
 
+// spent is how many restarts have been used up.
+func (r *role) spent() int { return r.target - r.free }
+
+func (r *role) hasBudget() bool { return r.spent() < r.MaxRestarts }
+
 func (r *role) unreadyRanks() job.RankSet { return slices.Sorted(maps.Keys(r.unready)) }
 
 // advanceRole moves a role to its next phase if the present one is complete.
 func (m *Machine) advanceRole(r *role) {
 	switch r.phase {
 	case idle:
-		if r.wanted && !m.ending() {
+		if r.wanted && !m.ending() && r.IsGang() && m.spec.MinNodes > 0 && !m.planIsWhole() {
+			m.makePlan()
+		}
+		if r.wanted && !m.ending() && (!r.IsGang() || m.hostsReady(nil)) {
 			m.becomeRunning(r)
 		}
 	case running:
@@ -92,10 +103,10 @@ func (m *Machine) advanceRole(r *role) {
 			m.advanceCalls(r)
 		}
 	case recovering:
-		if r.Kind == job.Program && r.calls.counts[entering] == r.view.Size {
-			m.becomeRecovered(r)
-		} else if m.ending() && !m.driven() && !r.draining {
+		if m.ending() && !m.driven() && !r.draining {
 			m.dismiss(r)
+		} else {
+			m.advanceRecovery(r)
 		}
 	case settling:
 		// A pool's clients wait for the news, and one that has asked for a restart wants none.
@@ -124,9 +135,10 @@ func (m *Machine) become(r *role, next phase) {
 func (m *Machine) becomeRunning(r *role) {
 	plan := m.plan
 	if !r.IsGang() {
-		plan = job.Single(m.nodes[0])
+		plan = job.Single(m.nodes[0].Node)
 	}
-	r.view = job.NewView(r.Name, r.view.Attempt+1, plan)
+	r.view = job.NewView(r.Name, max(r.view.Attempt+1, r.target), plan)
+	r.target, r.growing = r.view.Attempt, false
 	r.evidence, r.wanted, r.cause, r.late = diagnose.NewEvidence(r.view), false, nil, nil
 	r.calls, r.obstacle, r.whyRestart = calls{}, "", ""
 	m.become(r, running)
@@ -213,7 +225,7 @@ func (m *Machine) becomeClearing(r *role) {
 	m.become(r, clearing)
 	r.uncleared = map[int]bool{}
 	for _, share := range r.view.Shares {
-		if _, present := m.nodes[share.Node.Index]; present {
+		if m.nodes[share.Node.Index] != nil {
 			r.uncleared[share.Node.Index] = true
 		}
 	}

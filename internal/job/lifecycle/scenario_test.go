@@ -10,6 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/muster/muster/internal/diagnose"
 	"github.com/muster/muster/internal/job"
 	"github.com/muster/muster/internal/testkit"
 )
@@ -48,7 +49,7 @@ func newSpec(mode job.Mode, stopper, sidecar bool) job.Spec {
 	return spec
 }
 
-func node(i int) job.Node {
+func nodeAt(i int) job.Node {
 	return job.Node{Index: i, Host: fmt.Sprint("n", i), HostID: fmt.Sprint("n", i)}
 }
 
@@ -75,10 +76,17 @@ func (s *scenario) play(t *testing.T, line testkit.Line) []string {
 		spec := newSpec(job.Mode(line.Arg), line.Has("driver"), line.Has("sidecar"))
 		spec.Gang().Ranks, spec.Gang().MaxRestarts = line.Int("n"), line.Int("restarts")
 		spec.Nodes, spec.MinNodes, spec.LastCall = max(1, line.Int("nodes")), line.Int("min"), 30*time.Second
+		spec.Spares, spec.ReplaceTimeout, spec.Check = line.Int("spares"), line.Span("replace"), line.Text("check")
 		s.now = time.Unix(0, 0)
 		s.machine = New(spec, slog.New(slog.DiscardHandler), s.now)
+		if line.Has("succeeds") { // a leader that was killed, or is "silent"
+			from := job.Succession{Term: 2, Size: spec.Nodes}
+			s.machine = Succeed(spec, s.machine.log, s.now, from, diagnose.LeaderLost("old", "gone"), line.Text("succeeds") != "silent")
+		}
 		for i := range spec.Nodes - line.Int("absent") {
-			s.step(job.Joined{Node: node(i)})
+			n := nodeAt(i)
+			n.Survivor = line.Has("succeeds")
+			s.step(job.Joined{Node: n})
 		}
 	case "exit":
 		exit := job.Exit{Process: s.process(line), PID: 100, Code: line.Int("code"), Signal: unix.SignalNum(line.Text("signal")), Ran: time.Second}
@@ -108,7 +116,7 @@ func (s *scenario) play(t *testing.T, line testkit.Line) []string {
 			hang.Culprit = &job.Exit{Process: p, Hung: true}
 		}
 		event, known := map[string]job.Event{
-			"join": job.Joined{Node: node(n)}, "lost": job.Lost{Node: n, Why: "silent"}, "cleared": job.Cleared{Role: p.Role, Node: n},
+			"join": job.Joined{Node: nodeAt(n)}, "lost": job.Lost{Node: n, Why: "silent", Silent: true}, "cleared": job.Cleared{Role: p.Role, Node: n},
 			"raised": job.Raised{Process: p}, "needed": job.Needed{Process: p}, "ready": job.Ready{Process: p},
 			"signal": job.Signalled{Signal: unix.SignalNum(line.Arg), Again: line.Has("again")}, "stop": job.StopAsked{},
 			"open": job.Opened{Role: gang}, "drained": job.Drained{Role: gang}, "failed": job.Fail(job.ExitInternal, "a keeper was killed"),
@@ -118,7 +126,8 @@ func (s *scenario) play(t *testing.T, line testkit.Line) []string {
 				StackOf: map[int]string{2: "main thread, innermost call first:\n  load  data.py:14\n"},
 			}},
 			"hung": job.Hung{Role: gang, Verdict: hang}, "mpi": job.Obstacle{Role: gang, Why: job.InMPIWorld},
-			"repair": job.Repair{Role: gang}, "evict": job.Evict{Role: gang, Ranks: job.RankSet{n}},
+			"checked": job.Checked{Node: n, Exit: job.Exit{Code: line.Int("code"), Tail: "GPU 3 is lost\n"}},
+			"repair":  job.Repair{Role: gang}, "evict": job.Evict{Role: gang, Ranks: job.RankSet{n}},
 		}[line.Verb]
 		if !known {
 			t.Fatalf("unknown event %q", line.Verb)
@@ -149,6 +158,10 @@ func (s *scenario) step(event job.Event) {
 			if a.InPlace {
 				text += fmt.Sprint(", as ", a.View.Incarnations)
 			}
+		case job.Check:
+			text += fmt.Sprint(" node ", a.Node)
+		case job.StandBy:
+			text += fmt.Sprint(" node ", a.Node)
 		case job.Admit:
 			text += " " + a.Ranks.String() + map[bool]string{true: ", for the last time"}[a.Plain]
 		case job.Release:

@@ -50,16 +50,16 @@ func (r *role) outlives(exit job.Exit) bool {
 	return r.Kind == job.Workers && exit.Role == r.Name && (serving || r.phase == recovering)
 }
 
-func (m *Machine) workerDied(r *role, exit job.Exit) {
+func (m *Machine) workerDied(r *role, cause job.Verdict) {
+	exit := *cause.Culprit
 	r.evidence.Need(exit.Process)
-	cause := diagnose.Death(exit)
 	if r.cause == nil {
 		r.cause = &cause
 		m.record(r, cause)
 	}
 	m.revokeSuccess(cause)
 	m.do(job.Died{Role: r.Name, Cause: cause})
-	if !m.ending() && !m.driven() && !exit.Stopped { // else its driver tells the user
+	if !m.ending() && !m.driven() && !exit.Stopped && (!exit.Lost || exit.Rank == r.view.ShareOf(exit.Rank).First) { // else its driver tells the user
 		m.do(job.Notice{Lines: append(slices.Clip(cause.Lines), "the pool is broken until a client restarts it, or repairs it")})
 	}
 	m.ready(r, exit.Rank) // a repair does not wait for it
@@ -70,14 +70,12 @@ func (m *Machine) repair(r *role) {
 		m.opened(r)
 		return
 	}
-	dead := r.evidence.Ended()
 	if r.cause != nil {
-		r.cause.Replaced = dead
+		r.cause.Replaced = r.evidence.Ended()
 		m.record(r, *r.cause)
 	}
 	m.become(r, recovering)
-	m.replace(r, r.view.Attempt+1, dead)
-	m.awaitWorkers(r)
+	r.target = r.view.Attempt + 1
 }
 
 // startTimedOut acts on ranks that are not ready in time.

@@ -35,6 +35,8 @@ type Options struct {
 	Grace time.Duration // the command's --grace
 	// HTTPPort, if not 0, is the port of the command's --http, which the Pods' probes then ask.
 	HTTPPort int
+	// Replacements is how many Pods may fail and be made again, for a command whose job takes late agents.
+	Replacements int
 }
 
 // Write prints a Secret with a fresh MUSTER_SECRET, a headless Service and an Indexed Job, as YAML.
@@ -44,7 +46,7 @@ func Write(w io.Writer, o Options) error {
 		return err
 	}
 	grace := int64(math.Ceil(o.Grace.Seconds() + graceMargin.Seconds()))
-	text := fmt.Sprintf(objects, quote(o.Name), quote(string(state.NewSecret())), o.Nodes, grace, quote(o.Image), o.arguments())
+	text := fmt.Sprintf(objects, quote(o.Name), quote(string(state.NewSecret())), o.Nodes, grace, quote(o.Image), o.arguments(), o.failurePolicy())
 	if o.GPUs > 0 {
 		text += fmt.Sprintf(gpus, o.GPUs)
 	}
@@ -81,8 +83,7 @@ spec:
   completionMode: Indexed
   completions: %[3]d
   parallelism: %[3]d
-  # A gang ends as a whole, so a single new Pod would have nobody to join. See muster's --max-restarts.
-  backoffLimit: 0
+%[7]s
   template:
     spec:
       subdomain: %[1]s
@@ -121,6 +122,23 @@ const probes = `          livenessProbe:
             httpGet: {path: /readyz, port: %[1]d}
             timeoutSeconds: 5
 `
+
+// failurePolicy returns the lines that say which Pods are made again.
+func (o Options) failurePolicy() string {
+	if o.Replacements == 0 {
+		return `  # A gang ends as a whole, so a single new Pod would have nobody to join. See muster's --max-restarts.
+  backoffLimit: 0`
+	}
+	return fmt.Sprintf(`  # A Pod that is lost is made again, and joins the job. Any other status but 0 is the job's own verdict.
+  backoffLimit: %d
+  podReplacementPolicy: Failed
+  podFailurePolicy:
+    rules:
+      - action: Count
+        onPodConditions: [{type: DisruptionTarget}]
+      - action: FailJob
+        onExitCodes: {containerName: muster, operator: NotIn, values: [125, 137]}`, o.Replacements)
+}
 
 // arguments returns the lines of the container's args.
 func (o Options) arguments() string {

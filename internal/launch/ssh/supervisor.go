@@ -1,6 +1,7 @@
 package ssh
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"slices"
@@ -59,7 +60,9 @@ type supervisor struct {
 	leader     *leaderAt
 	outcome    concluded    // the leader's
 	failure    *job.Verdict // the first that we knew of
+	lostNode   *job.Verdict // the first loss that the job may have outlived
 	lostOutput error
+	over       bool // a leader has ended the job well
 	actions    []any
 }
 
@@ -75,7 +78,7 @@ func (s *supervisor) step(event any) []any {
 			s.do(say{"waiting: no agent has started on " + names})
 		}
 	case startTimeoutDue:
-		if names := s.starting(); names != "" {
+		if names := s.starting(); names != "" && (s.leader == nil || !s.brief.Spec.TakesLateNodes()) { // else the leader judges
 			s.fail(job.Failure(job.ExitTimeout, fmt.Errorf("gave up after %s: no agent has started on %s", s.brief.Spec.StartTimeout, names)))
 		}
 	case connected:
@@ -84,12 +87,7 @@ func (s *supervisor) step(event any) []any {
 		s.leader = &e
 		s.broadcast(e)
 	case finished:
-		if e.node == 0 && e.Job != "" {
-			s.outcome = e.concluded
-		}
-		if e.Verdict.ExitCode != 0 {
-			s.fail(e.Verdict)
-		}
+		s.finish(e)
 	case drained:
 		s.nodes[e.node].ended = true
 	case outputFailed:
@@ -110,12 +108,36 @@ func (s *supervisor) step(event any) []any {
 	return s.actions
 }
 
+// finish takes an agent's verdict. Where the job can outlive a node, only that of its latest leader ends it.
+func (s *supervisor) finish(e finished) {
+	spec := s.brief.Spec
+	if e.Job != "" && (e.node == 0 && s.outcome.Verdict.Term == 0 || e.Verdict.Term > s.outcome.Verdict.Term) {
+		s.outcome = e.concluded
+	}
+	spec.Nodes = len(s.nodes)
+	outlived := e.Verdict.Reason == job.ReasonNodeLost && spec.TakesLateNodes() && (e.node > 0 || spec.FailsOver() && s.leader != nil)
+	switch {
+	case outlived:
+		s.lostNode = cmp.Or(s.lostNode, &e.Verdict)
+		if e.Verdict.Term == 0 && e.Job == "" {
+			s.do(say{"going on without it: " + e.Verdict.Lines[0]})
+		}
+	case e.Verdict.ExitCode != 0:
+		s.fail(e.Verdict)
+	case spec.TakesLateNodes() && s.failure == nil && !s.over: // whoever has yet to come
+		s.over = true
+		s.abandonStarts(job.Failure(job.ExitInternal, errors.New("the job has ended")))
+	}
+}
+
 // verdict is the job's, after exit.
 func (s *supervisor) verdict() job.Verdict {
 	switch {
 	case s.outcome.Verdict.ExitCode != 0:
-	case s.failure != nil:
+	case s.failure != nil && (s.outcome.Job == "" || !s.brief.Spec.TakesLateNodes()):
 		return *s.failure
+	case s.outcome.Job == "" && s.lostNode != nil:
+		return *s.lostNode
 	case s.lostOutput != nil:
 		return job.Failure(job.ExitInternal, s.lostOutput)
 	}
@@ -166,12 +188,17 @@ func (s *supervisor) signal(e job.Signalled) {
 	s.broadcast(e)
 }
 
-// fail ends the job, if it is not ending already, and gives up on the nodes that have no agent yet.
+// fail ends the job, if it is not ending already.
 func (s *supervisor) fail(v job.Verdict) {
 	if s.failure != nil {
 		return
 	}
 	s.failure = &v
+	s.abandonStarts(v)
+}
+
+// abandonStarts gives up on the nodes that have no agent yet, and tells the others why the job ends.
+func (s *supervisor) abandonStarts(v job.Verdict) {
 	s.broadcast(job.Failed{ExitCode: v.ExitCode, Reason: v.Reason, Message: v.Lines[0]})
 	for index, n := range s.nodes {
 		s.nodes[index].ended = n.ended || !n.connected

@@ -34,7 +34,7 @@ func isolate(t *testing.T) string {
 }
 
 func write(r Record, v job.Verdict) {
-	w := NewWriter(r, 0)
+	w := NewWriter(r, 0, 0)
 	w.End(v, false)
 	<-w.done
 }

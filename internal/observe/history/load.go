@@ -42,9 +42,16 @@ func Load() []Record {
 
 // merge makes one record of a job's files.
 func merge(files []file, published bool, now time.Time) Record {
-	slices.SortFunc(files, func(a, b file) int { return cmp.Or(cmp.Compare(a.Node, b.Node), cmp.Compare(b.Revision, a.Revision)) })
+	slices.SortFunc(files, func(a, b file) int {
+		return cmp.Or(cmp.Compare(a.Node, b.Node), cmp.Compare(b.Term, a.Term), cmp.Compare(b.Revision, a.Revision))
+	})
 	first := files[0]
 	r := first.Record
+	for _, f := range files { // under earlier leaders
+		if earlier := r.Started.Sub(f.Record.Started); f.Term < first.Term && earlier > 0 {
+			r.Started, r.Seconds = f.Record.Started, r.Seconds+earlier.Round(time.Millisecond).Seconds()
+		}
+	}
 	if r.State == Ended || first.alive && first.certain {
 		return r
 	}

@@ -58,7 +58,8 @@ type file struct {
 	Version  int           `json:"version"`
 	Writer   state.Process `json:"writer"`
 	Node     int           `json:"node"`
-	Revision int           `json:"revision"` // counts its writer's files
+	Term     int           `json:"term,omitempty"` // how many leaders came before its writer's
+	Revision int           `json:"revision"`       // counts its writer's files
 	Record   Record        `json:"record"`
 
 	// As a reader finds them.

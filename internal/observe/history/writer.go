@@ -1,9 +1,9 @@
 package history
 
 import (
+	"fmt"
 	"os"
 	"slices"
-	"strconv"
 	"sync"
 	"time"
 
@@ -33,12 +33,12 @@ type Writer struct {
 }
 
 // NewWriter begins the record of a job, as one of its agents sees it.
-func NewWriter(r Record, node int) *Writer {
+func NewWriter(r Record, node, term int) *Writer {
 	if node > witnesses {
 		return nil
 	}
 	r.State, r.Started, r.Command = Running, time.Now(), append([]string{}, r.Command...)
-	w := &Writer{changed: make(chan struct{}, 1), done: make(chan struct{}), file: file{Version: version, Node: node, Record: r}}
+	w := &Writer{changed: make(chan struct{}, 1), done: make(chan struct{}), file: file{Version: version, Node: node, Term: term, Record: r}}
 	w.update(func() { w.wanted = node == 0 })
 	return w
 }
@@ -87,7 +87,7 @@ func (w *Writer) Wait() {
 		return
 	}
 	w.mu.Lock()
-	started, left := w.started, state.Patience
+	started, left := w.started, state.WaitLimit
 	if !w.writing.IsZero() {
 		left -= time.Since(w.writing)
 	}
@@ -145,7 +145,7 @@ func replace(old string, f file, v job.Verdict) string {
 	if err != nil {
 		return old
 	}
-	path, err := state.PutHistory(f.Record.Job+" "+strconv.Itoa(f.Revision), data)
+	path, err := state.PutHistory(fmt.Sprint(f.Record.Job, " ", f.Term, " ", f.Revision), data)
 	if err != nil {
 		return old
 	}

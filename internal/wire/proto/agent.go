@@ -14,6 +14,7 @@ import (
 func init() {
 	wire.Register(
 		Join{}, Welcome{}, Refused{}, Detach{}, StartAgent{}, AgentStarted{}, Queue{}, AbortTask{}, Batch{}, Acks{}, Flush{},
+		Successors{}, StandBy{}, job.Check{}, job.Checked{},
 		job.Exited{}, job.Raised{}, job.Cleared{}, job.Signalled{}, job.Failed{}, job.OutputLost{}, job.StopAsked{},
 		job.LocalView{}, job.Signal{}, job.Dismiss{}, job.Clear{}, job.Hurry{}, job.Record{}, job.Notice{}, job.End{},
 	)
@@ -30,6 +31,10 @@ type Join struct {
 	Mode         job.Mode
 	Nodes, Ranks int
 	PerNode      string
+	Spares       int
+
+	Port    int            // at which it would lead, if the job can outlive its leader
+	Follows job.Succession // what it last heard from a leader that it has lost
 
 	EngineMPI bool // the engine offers the agent's child an MPI world
 	Speaks    bool // it prints notices, and keeps verdicts; where an engine merges all output, only one does
@@ -42,6 +47,7 @@ type Welcome struct {
 	Host        string // the leader's
 	Node        int    // the agent's number, which it may have left to the leader
 	NodeTimeout time.Duration
+	Term        int // the leader's
 }
 
 // Refused turns an agent away. With Retry, it has reached the leader of another job, or of one that is ending.
@@ -49,6 +55,21 @@ type Refused struct {
 	Why   string
 	Retry bool
 }
+
+// Successors tells agents who leads if the leader is lost. With a Term of 0, nobody does.
+type Successors struct {
+	job.Succession
+	Candidates []Candidate // in the order in which they are tried
+}
+
+// Candidate is an agent that may come to lead.
+type Candidate struct {
+	Node  int
+	Addrs []string
+}
+
+// StandBy tells a spare what a share's processes are like, so that it can do their imports ahead.
+type StandBy struct{ View job.LocalView }
 
 // Detach tells the leader that the client whose number is the frame's Client has gone. From the leader, it has the
 // agent hang up on that client.

@@ -1,0 +1,108 @@
+package launch
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"net"
+	"os"
+	"syscall"
+	"time"
+
+	"github.com/muster/muster/internal/host/port"
+	"github.com/muster/muster/internal/host/state"
+	"github.com/muster/muster/internal/job"
+	"github.com/muster/muster/internal/launch/rendezvous"
+	"github.com/muster/muster/internal/leader"
+	"github.com/muster/muster/internal/wire/proto"
+)
+
+// An agent that has lost its leader, and has stopped its ranks, tries the candidates in order, and leads if it comes to
+// itself. Whether that leader may run ranks is for its state machine to say.
+
+// listenAsCandidate opens the port at which this agent would lead. Those who come early wait in its backlog, while a
+// refusal tells them at once that the agent is gone.
+func (l *launcher) listenAsCandidate() (err error) {
+	if l.Spec.FailsOver() && l.standby == nil {
+		l.standby, err = port.Listen("", 0, l.Spec.Ports)
+	}
+	return err
+}
+
+func (l *launcher) candidatePort() int {
+	if l.standby == nil {
+		return 0
+	}
+	return port.Of(l.standby)
+}
+
+// failOver returns a membership under the next leader.
+func (l *launcher) failOver(ctx context.Context, last membership, next proto.Successors, from leader.Predecessor) (membership, error) {
+	l.follows, l.jobID = next.Succession, last.welcome.Job
+	l.console.Say("waiting: " + from.Cause.Lines[0] + "; looking for the next")
+	for _, candidate := range next.Candidates {
+		if candidate.Node == l.place.node.Index {
+			listener := l.standby
+			l.standby, l.place.node.Index, l.place.speaks = nil, 0, true
+			return l.succeed(listener, last.secret, from)
+		}
+		if m, err := l.followCandidate(ctx, rendezvous.Contact{Addrs: candidate.Addrs, Secret: last.secret}); err == nil {
+			return m, nil
+		}
+	}
+	return membership{}, cmp.Or(context.Cause(ctx), error(verdictError(from.Cause)))
+}
+
+// followCandidate gives one the time to lose the old leader too.
+func (l *launcher) followCandidate(ctx context.Context, contact rendezvous.Contact) (membership, error) {
+	ctx, cancel := context.WithTimeout(ctx, l.Spec.StopTime())
+	defer cancel()
+	for {
+		m, err := l.join(ctx, contact)
+		_, passing := errors.AsType[notYet](err)
+		if !passing || errors.Is(err, syscall.ECONNREFUSED) {
+			return m, err
+		}
+		select {
+		case <-time.After(100 * time.Millisecond):
+		case <-ctx.Done():
+			return m, ctx.Err()
+		}
+	}
+}
+
+func (l *launcher) succeed(listener net.Listener, secret []byte, from leader.Predecessor) (membership, error) {
+	addrs := addressesOf(listener)
+	var posted string
+	withinWaitLimit(func() {
+		state.Withdraw(l.jobID)
+		posted, _ = state.PostLeader(l.successorName(), addrs)
+	})
+	m, err := l.startLeader(listener, addrs, secret, &from)
+	m.release = func() { withinWaitLimit(func() { os.Remove(posted) }) }
+	return m, err
+}
+
+// successorName is that under which a leader other than the first leaves its address for agents that come late.
+func (l *launcher) successorName() string { return "successor " + l.Spec.Launch + " " + l.Spec.Leader }
+
+// joinSuccessor joins a job that has moved away from the address which this agent was given.
+func (l *launcher) joinSuccessor(ctx context.Context) (m membership, joined bool) {
+	given, isGiven := l.place.meeting.(knownAddress)
+	if !isGiven || !l.Spec.FailsOver() {
+		return m, false
+	}
+	addrs := state.FindLeader(l.successorName())
+	contact, err := given.Find(ctx)
+	if len(addrs) == 0 || err != nil || l.listenAsCandidate() != nil {
+		return m, false
+	}
+	ctx, cancel := context.WithTimeout(ctx, quietTime) // the address may be left from a job that was killed
+	defer cancel()
+	contact.Addrs = addrs
+	index := l.place.node.Index
+	l.place.node.Index = job.AnyFollower
+	m, err = l.join(ctx, contact)
+	l.place.node.Index = index
+	return m, err == nil
+}

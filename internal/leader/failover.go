@@ -1,0 +1,47 @@
+package leader
+
+import (
+	"net/netip"
+	"reflect"
+
+	"github.com/muster/muster/internal/job"
+	"github.com/muster/muster/internal/wire/proto"
+)
+
+// Predecessor is what an agent knows of the leader that it takes over from.
+type Predecessor struct {
+	job.Succession
+	Cause  job.Verdict
+	Exited bool // it closed its connection, and did not just fall silent
+}
+
+// publishSuccession tells the agents how to go on without this leader, whenever that changes.
+func (l *Leader) publishSuccession() {
+	if !l.Spec.FailsOver() {
+		return
+	}
+	next := proto.Successors{Succession: l.lifecycle.Succession()}
+	for index := 1; index < l.Spec.Nodes && len(next.Candidates) < job.MaxCandidates && next.Term > 0; index++ {
+		if agent := l.agents[index]; agent != nil && agent.join.Port != 0 {
+			next.Candidates = append(next.Candidates, proto.Candidate{Node: index, Addrs: agent.listensAt()})
+		}
+	}
+	if !reflect.DeepEqual(next, l.successors) {
+		l.successors = next
+		l.broadcast(next)
+	}
+}
+
+// listensAt lists where the other agents may reach an agent. A loopback address comes last, as it may be theirs too.
+func (c *conn) listensAt() (addrs []string) {
+	all := []netip.Addr{c.addr}
+	if c.addr.IsLoopback() {
+		all = append(c.join.Addrs, c.addr)
+	}
+	for _, addr := range all {
+		if !addr.IsLoopback() || addr == c.addr {
+			addrs = append(addrs, netip.AddrPortFrom(addr, uint16(c.join.Port)).String())
+		}
+	}
+	return addrs
+}
