@@ -1,17 +1,20 @@
 """Programs for the tests of jobs on several machines, and ways to start their agents."""
 
 import contextlib
+import json
 import signal
 import sys
 from pathlib import Path
 
 from beds.network import signal_together
-from harness import PROGRAMS
+from harness import PROGRAMS, eventually
 
 # Each rank prints its RANK, WORLD_SIZE, LOCAL_RANK, LOCAL_WORLD_SIZE, GROUP_RANK and host.
 PLACE = ["sh", "-c", "echo $RANK $WORLD_SIZE $LOCAL_RANK $LOCAL_WORLD_SIZE $GROUP_RANK $(hostname)"]
 # Each rank says that it is up, and stays.
 STAY = ["sh", "-c", "echo up $RANK; exec sleep 600"]
+# Each rank says its attempt, its number, the size and its host, and stays until there is a file `end`.
+UNTIL_TOLD = ["sh", "-c", "echo up $MUSTER_ATTEMPT $RANK $WORLD_SIZE $(hostname); until [ -e end ]; do sleep 0.1; done"]
 # Rank 1 fails, once all are up.
 FAIL = ["sh", "-c", "muster barrier; [ $RANK = 1 ] || exec sleep 600; echo no data >&2; exit 7"]
 # A driver that prints the host of each worker, in rank order.
@@ -40,6 +43,16 @@ def agent(muster, net, index, command, *args, nodes=2, leader="n1:7000", **optio
 
 def agents(muster, net, *args, nodes=2, **options):
     return [agent(muster, net, index, *args, nodes=nodes, **options) for index in range(nodes)]
+
+
+def await_agents(muster, net, count):
+    """Waits until the job has this many agents, spares included."""
+
+    def joined():
+        status = json.loads(muster.run("status", "--json", under=net.enter("ctl"), status=None).stdout or "{}")
+        return status.get("nodes")
+
+    eventually(lambda: joined() == count, f"{count} agents", pause=0.1)
 
 
 def finish(running, status=0):

@@ -1,5 +1,6 @@
 """`muster manifest` against a real API server and Job controller, and the variables of Kubernetes' operators."""
 
+import json
 import os
 import subprocess
 
@@ -8,6 +9,7 @@ import pytest
 from beds.kubernetes import Kubernetes
 from beds.network import Network
 from gangs import PLACE, finish, places
+from harness import eventually
 
 
 @pytest.fixture
@@ -29,6 +31,28 @@ def test_the_pods_of_a_manifest_form_a_job(muster, net):
     lines = sorted(line for agent in agents for line in agent.communicate(timeout=100)[0].splitlines())
     assert lines == [f"{rank} 6 train-{rank // 2} [] $(HOSTNAME) $$" for rank in range(6)]
     assert [agent.returncode for agent in agents] == [0] * 3
+
+
+def test_a_lost_pod_is_made_again_and_a_failed_job_is_not(muster, net):
+    command = "run", "--name", "train", "-n", 2, "--spares", 1, "--max-restarts", 2, "true"
+    manifest = muster.run("manifest", "--image", "trainer:1", "--", *command).stdout
+    with Kubernetes(net) as cluster:
+
+        def fail(pod, status):
+            state = {"name": "muster", "state": {"terminated": {"exitCode": status}}}
+            patch = json.dumps({"status": {"phase": "Failed", "containerStatuses": [state]}})
+            cluster.kubectl("patch", "pod", pod["metadata"]["name"], "--subresource=status", "--patch", patch)
+
+        def conditions():
+            return [condition["reason"] for condition in cluster.get("job", "train")["status"].get("conditions", [])]
+
+        cluster.kubectl("apply", "--validate=strict", "-f", "-", input=manifest)
+        first, second, _ = cluster.pods("train")
+        fail(second, 137)
+        eventually(lambda: len(cluster.get("pods")["items"]) == 4, "another Pod", pause=0.5)
+        assert conditions() == []
+        fail(first, 7)
+        eventually(lambda: "PodFailurePolicy" in conditions(), "the Job's failure", pause=0.5)
 
 
 def kubeflow(index):

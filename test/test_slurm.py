@@ -3,13 +3,27 @@
 import re
 import shlex
 import sys
+from pathlib import Path
 
 import pytest
 
 import beds
 from beds.network import Network
 from beds.slurm import Slurm
-from gangs import FAIL, FAULTS, MPI_SUM, PLACE, POOL_DRIVER, STAY, TORCH_SUM, fault, places, sums
+from gangs import (
+    FAIL,
+    FAULTS,
+    MPI_SUM,
+    PLACE,
+    POOL_DRIVER,
+    STAY,
+    TORCH_SUM,
+    UNTIL_TOLD,
+    await_agents,
+    fault,
+    places,
+    sums,
+)
 from harness import eventually
 from terminal import Terminal
 
@@ -234,3 +248,17 @@ def test_a_lost_node(muster, kind):
         with fault(kind, net, "n3"):
             job.expect(r"lost node 2 \(n3\), with rank 2")
         job.wait(137 if kind == "killed" else 125)  # srun gives the highest of its tasks'
+
+
+@pytest.mark.parametrize("kind", FAULTS)
+@pytest.mark.parametrize("lost", ["n1", "n2"])
+def test_a_job_with_a_spare_outlives_a_node(muster, cluster, login, lost, kind):
+    flags = "--spares", 1, "--max-restarts", 1, "--node-timeout", 2, "--fail-grace", 1, "--report", "report.json"
+    job = login("srun", "-N3", "--no-kill", "--kill-on-bad-exit=0", "--wait=0", "muster", "run", *flags, *UNTIL_TOLD)
+    await_agents(muster, cluster.network, 3)
+    job.expect("^up 0", 2)
+    with fault(kind, cluster.network, lost):
+        job.expect("^up 1 1 2 n3")
+    Path("end").touch()
+    job.wait(None)  # srun gives the worst status of its tasks
+    assert [attempt["reason"] for attempt in muster.report()["attempts"]] == ["node_lost", "ok"]

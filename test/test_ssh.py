@@ -13,7 +13,7 @@ import pytest
 import beds
 from beds.network import Network, signal_together
 from beds.sshd import Sshd
-from gangs import FAIL, PLACE, POOL_DRIVER, STAY, TORCH_SUM, places, sums
+from gangs import FAIL, FAULTS, PLACE, POOL_DRIVER, STAY, TORCH_SUM, UNTIL_TOLD, await_agents, fault, places, sums
 from harness import eventually, process_state
 
 
@@ -235,3 +235,17 @@ def test_a_breakpoint_and_the_history_are_reached_from_the_login_node(muster, ss
             muster.run("debug", "far", rank, stdin=commands, **login)
     job.wait()
     assert "2 ranks on 2 nodes, succeeded" in muster.run("status", "far", **login).stdout
+
+
+@pytest.mark.parametrize("kind", FAULTS)
+@pytest.mark.parametrize("lost", ["n1", "n2"])
+def test_a_job_with_a_spare_outlives_a_node(muster, ssh, sshd, lost, kind):
+    flags = "--spares", 1, "--max-restarts", 1, "--node-timeout", 2, "--fail-grace", 1, "--report", "report.json"
+    job = ssh("run", *flags, *UNTIL_TOLD, hosts="n[1-3]")
+    await_agents(muster, sshd.network, 3)
+    job.expect("^up 0", 2)
+    with fault(kind, sshd.network, lost):
+        job.expect("^up 1 1 2 n3")
+    Path("end").touch()
+    job.wait()
+    assert [attempt["reason"] for attempt in muster.report()["attempts"]] == ["node_lost", "ok"]

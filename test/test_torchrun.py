@@ -145,6 +145,24 @@ def test_a_restart_goes_on_with_the_survivors(muster, net):
     assert "(n2), with rank 0" in n3.wait(125).said[-1]
 
 
+def test_a_job_grows_when_a_node_joins(muster, net):
+    args = [*c10d("1:2"), "--rdzv-conf", "last_call_timeout=0.2", *STAY]
+    n1 = muster.start("torchrun", *args, under=net.enter("n1"))
+    n1.expect("^0 0 1 n1")
+    n2 = muster.start("torchrun", *args, under=net.enter("n2"))
+    n1.expect("^1 0 2 n1")  # although --max-restarts is 0
+    n2.expect("^1 1 2 n2")
+
+
+def test_the_survivors_go_on_without_the_endpoints_machine(muster, net):
+    args = [*c10d("2:3"), "--rdzv-conf", "last_call_timeout=600", "--max-restarts", 1, *STAY]
+    running = [muster.start("torchrun", *args, under=net.enter(node)) for node in net.nodes]
+    for one in running:
+        one.expect("^0")
+    net.signal("n1", signal.SIGKILL)
+    assert sorted(one.expect(r"^1 (\d) 2")[0] for one in running[1:]) == ["0", "1"]
+
+
 def test_a_recorded_error_is_in_the_verdict(muster):
     script = muster.script("""
         import os, sys
