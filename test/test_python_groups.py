@@ -263,6 +263,7 @@ SHORT_OF_DESCRIPTORS = """
     muster.barrier()
     try:
         world.barrier()
+        world.barrier()  # a rank whose link was made may pass the first
     except muster.Error as error:
         print(world.rank, type(error).__name__, error)
     muster.barrier()  # the others must hear of it while rank 1 lives
