@@ -98,7 +98,7 @@ def test_a_job_starts_without_its_spare_and_takes_it_later(net, agent):
 
 
 def test_a_job_waits_only_so_long_for_an_agent(net, job):
-    n1, n2, n3 = job("--max-restarts", 1, "--replace-timeout", 1, *UNTIL_TOLD)
+    n1, n2, _ = job("--max-restarts", 1, "--replace-timeout", 1, *UNTIL_TOLD)
     with fault("killed", net, "n3"):
         finish([n1, n2], 125)
     assert n1.said[-1] == "no agent came in its place within 1s" and n1.said[-2].startswith("lost node 2 (n3)")
@@ -130,7 +130,7 @@ def test_a_spare_is_warm(muster, net, job, monkeypatch):
     (site / "heavy.py").write_text("import os\nwith open('imports', 'a') as file: print(os.uname()[1], file=file)\n")
     monkeypatch.setenv("PYTHONPATH", str(site))
     program = muster.script("import heavy, time\nprint('up')\ntime.sleep(600)\n")
-    n1, n2, n3 = job("--spares", 1, "--max-restarts", 1, "--warm", sys.executable, program)
+    *_, n3 = job("--spares", 1, "--max-restarts", 1, "--warm", sys.executable, program)
     imports = Path("imports").read_text
     eventually(lambda: imports().count("n3") == imports().count("n1"))
     with fault("killed", net, "n2"):
