@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"sync"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -19,14 +20,21 @@ const ranks = 4 // each is the client of its own number plus one
 type bench struct {
 	*Proxy
 	t                  *testing.T
+	mu                 sync.Mutex // as the proxy also sends from a timer
 	toLeader, toClient []string
 }
 
 func withProxy(t *testing.T, play func(*bench)) {
 	synctest.Test(t, func(t *testing.T) {
 		b := &bench{t: t}
-		b.Proxy = New(func(f wire.Frame) { b.toLeader = append(b.toLeader, describe(f)) },
-			func(f wire.Frame) { b.toClient = append(b.toClient, describe(f)) })
+		into := func(sent *[]string) func(wire.Frame) {
+			return func(f wire.Frame) {
+				b.mu.Lock()
+				defer b.mu.Unlock()
+				*sent = append(*sent, describe(f))
+			}
+		}
+		b.Proxy = New(into(&b.toLeader), into(&b.toClient))
 		b.SetView(job.LocalView{Size: 2 * ranks, Share: job.Share{Count: ranks}, Incarnations: make([]int, ranks)}, false)
 		for rank := range ranks {
 			b.ask(rank, 1, proto.Hello{Version: wire.Version, Rank: rank})
@@ -75,6 +83,8 @@ func (b *bench) ack(call uint64, ranks ...int) {
 func (b *bench) expect(toLeader, toClient string) {
 	b.t.Helper()
 	synctest.Wait()
+	b.mu.Lock()
+	defer b.mu.Unlock()
 	if got := []string{strings.Join(b.toLeader, " "), strings.Join(b.toClient, " ")}; !slices.Equal(got, []string{toLeader, toClient}) {
 		b.t.Errorf("the leader got %q, want %q; the clients got %q, want %q", got[0], toLeader, got[1], toClient)
 	}
