@@ -39,9 +39,9 @@ def net():
 def agent(muster, net):
     """Starts an agent by hand. The leader is on n1."""
 
-    def start(index, *args, nodes=3, command="run", on=None):
+    def start(index, *args, nodes=3, command="run", on=None, **options):
         flags = ["--nodes", nodes, "--node-rank", index, "--leader", "n1:7000", *QUICK]
-        return muster.start(command, *flags, *args, under=net.enter(on or MACHINES[index]))
+        return muster.start(command, *flags, *args, under=net.enter(on or MACHINES[index]), **options)
 
     return start
 
@@ -204,6 +204,24 @@ def test_a_late_agent_and_stop_find_the_new_leader(muster, net, job, agent):
     again.expect(r"^up 1 \d 3 n1")
     muster.run("stop", under=net.enter("ctl"))
     finish([again, n2, n3], 143)
+
+
+def test_late_agents_find_the_new_leader_without_a_shared_folder(net, agent):
+    def start(index):
+        apart = {"MUSTER_DIR": net.unshared / "state", "MUSTER_SECRET": "ours"}
+        return agent(index, "--max-restarts", 2, "--replace-timeout", 600, *UNTIL_TOLD, nodes=4, env=apart)
+
+    _, n2, n3, _ = running = [start(index) for index in range(4)]
+    for one in running:
+        one.expect("^up")
+    with fault("killed", net, "n1"):
+        n3.expect("looking for the next")
+    (n1 := start(0)).expect("^up 1")
+    net.signal("ctl", signal.SIGKILL)
+    n2.expect("no spare is free")
+    (ctl := start(3)).expect("^up 2")
+    tell_to_end()
+    finish([n1, n2, n3, ctl])
 
 
 @pytest.mark.parametrize("kind", FAULTS)

@@ -11,7 +11,6 @@ import (
 
 	"github.com/muster/muster/internal/host/port"
 	"github.com/muster/muster/internal/host/state"
-	"github.com/muster/muster/internal/job"
 	"github.com/muster/muster/internal/launch/rendezvous"
 	"github.com/muster/muster/internal/leader"
 	"github.com/muster/muster/internal/wire/proto"
@@ -38,6 +37,9 @@ func (l *launcher) candidatePort() int {
 
 // failOver returns a membership under the next leader.
 func (l *launcher) failOver(ctx context.Context, last membership, next proto.Successors, from leader.Predecessor) (membership, error) {
+	if next.Moved {
+		return l.rejoin(ctx, last, next.Candidates[0].Addrs)
+	}
 	l.follows, l.jobID = next.Succession, last.welcome.Job
 	l.console.Say("waiting: " + from.Cause.Lines[0] + "; looking for the next")
 	for _, candidate := range next.Candidates {
@@ -79,30 +81,11 @@ func (l *launcher) succeed(listener net.Listener, secret []byte, from leader.Pre
 		posted, _ = state.PostLeader(l.successorName(), addrs)
 	})
 	m, err := l.startLeader(listener, addrs, secret, &from)
-	m.release = func() { withinWaitLimit(func() { os.Remove(posted) }) }
+	ctx, cancel := context.WithCancel(context.Background())
+	go l.announceMove(ctx, addrs, secret)
+	m.release = func() {
+		cancel()
+		withinWaitLimit(func() { os.Remove(posted) })
+	}
 	return m, err
-}
-
-// successorName is that under which a leader other than the first leaves its address for agents that come late.
-func (l *launcher) successorName() string { return "successor " + l.Spec.Launch + " " + l.Spec.Leader }
-
-// joinSuccessor joins a job that has moved away from the address which this agent was given.
-func (l *launcher) joinSuccessor(ctx context.Context) (m membership, joined bool) {
-	given, isGiven := l.place.meeting.(knownAddress)
-	if !isGiven || !l.Spec.FailsOver() {
-		return m, false
-	}
-	addrs := state.FindLeader(l.successorName())
-	contact, err := given.Find(ctx)
-	if len(addrs) == 0 || err != nil || l.listenAsCandidate() != nil {
-		return m, false
-	}
-	ctx, cancel := context.WithTimeout(ctx, quietTime) // the address may be left from a job that was killed
-	defer cancel()
-	contact.Addrs = addrs
-	index := l.place.node.Index
-	l.place.node.Index = job.AnyFollower
-	m, err = l.join(ctx, contact)
-	l.place.node.Index = index
-	return m, err == nil
 }

@@ -59,11 +59,12 @@ type launcher struct {
 	keeper  *proc.Keeper
 	log     *slog.Logger
 
-	jobID    string
-	history  *history.Writer
-	attempts []job.Verdict  // that ended under leaders which are lost
-	follows  job.Succession // what the last of those said
-	standby  net.Listener   // at which this agent would lead
+	jobID     string
+	history   *history.Writer
+	attempts  []job.Verdict  // that ended under leaders which are lost
+	follows   job.Succession // what the last of those said
+	standby   net.Listener   // at which this agent would lead
+	forwarder net.Listener   // at the first leader's address, if this agent has come in its place
 
 	outputAtRisk bool // we have printed the verdict on an agent that may have been killed
 }
@@ -125,8 +126,10 @@ func (l *launcher) run(ctx context.Context) (v job.Verdict, err error) {
 	}
 
 	defer func() {
-		if l.standby != nil {
-			l.standby.Close()
+		for _, listener := range []net.Listener{l.standby, l.forwarder} {
+			if listener != nil {
+				listener.Close()
+			}
 		}
 	}()
 	var from leader.Predecessor

@@ -9,6 +9,7 @@ import (
 	"fmt"
 	mathrand "math/rand/v2"
 	"net"
+	"slices"
 	"sync/atomic"
 	"syscall"
 	"time"
@@ -207,6 +208,10 @@ func (l *launcher) join(ctx context.Context, contact rendezvous.Contact) (m memb
 		}
 		conn.Abort(err)
 	}
+	if to, isMoved := errors.AsType[moved](err); isMoved && !slices.Equal(to.Addrs, contact.Addrs) {
+		contact.Addrs = to.Addrs
+		return l.join(ctx, contact)
+	}
 	if refusal, ok := errors.AsType[refusal](err); ok && !refusal.Retry {
 		return m, usageError{err}
 	}
@@ -240,6 +245,8 @@ func (l *launcher) introduce(link wire.Link) (proto.Welcome, error) {
 		return m, nil
 	case proto.Refused:
 		err = refusal(m)
+	case proto.Moved:
+		err = moved(m)
 	case nil:
 	default:
 		err = fmt.Errorf("it answered with %T", m)

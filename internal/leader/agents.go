@@ -77,6 +77,9 @@ func (l *Leader) serveAgent(link wire.Link) {
 	first, err := link.Receive()
 	timeout.Stop()
 	first.Body.Release()
+	if moved, is := first.Message.(proto.Moved); is {
+		l.loop.Post(func() { l.giveWay(moved) })
+	}
 	join, isJoin := first.Message.(proto.Join)
 	if err != nil || !isJoin {
 		return

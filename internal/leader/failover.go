@@ -32,6 +32,18 @@ func (l *Leader) publishSuccession() {
 	}
 }
 
+// giveWay sends our agents to a job that is running, which they were started to rejoin, unless ours has begun.
+func (l *Leader) giveWay(to proto.Moved) {
+	if !l.Spec.FailsOver() || l.Succeeds != nil || l.plan.Size > 0 || l.verdict != nil || to.Launch != l.Spec.Launch || len(to.Addrs) == 0 {
+		return
+	}
+	l.broadcast(proto.Successors{
+		Succession: job.Succession{Term: 1, Attempt: -1}, Candidates: []proto.Candidate{{Node: job.NoNode, Addrs: to.Addrs}}, Moved: true,
+	})
+	l.Listener.Close()
+	l.loop.Stop()
+}
+
 // listensAt lists where the other agents may reach an agent. A loopback address comes last, as it may be theirs too.
 func (c *conn) listensAt() (addrs []string) {
 	all := []netip.Addr{c.addr}

@@ -14,7 +14,7 @@ import (
 func init() {
 	wire.Register(
 		Join{}, Welcome{}, Refused{}, Detach{}, StartAgent{}, AgentStarted{}, Queue{}, AbortTask{}, Batch{}, Acks{}, Flush{},
-		Successors{}, StandBy{}, job.Check{}, job.Checked{},
+		Successors{}, Moved{}, StandBy{}, job.Check{}, job.Checked{},
 		job.Exited{}, job.Raised{}, job.Cleared{}, job.Signalled{}, job.Failed{}, job.OutputLost{}, job.StopAsked{},
 		job.LocalView{}, job.Signal{}, job.Dismiss{}, job.Clear{}, job.Hurry{}, job.Record{}, job.Notice{}, job.End{},
 	)
@@ -60,6 +60,14 @@ type Refused struct {
 type Successors struct {
 	job.Succession
 	Candidates []Candidate // in the order in which they are tried
+	Moved      bool        // the sender had only come in place of a lost leader, whose job goes on under the one candidate
+}
+
+// Moved says where a job's leader is now. A successor sends it to the first leader's address, in place of Join, and an
+// agent that has come to that address passes it on, in answer to Join.
+type Moved struct {
+	Launch string
+	Addrs  []string
 }
 
 // Candidate is an agent that may come to lead.
