@@ -111,7 +111,7 @@ func (s *supervisor) step(event any) []any {
 // finish takes an agent's verdict. Where the job can outlive a node, only that of its latest leader ends it.
 func (s *supervisor) finish(e finished) {
 	spec := s.brief.Spec
-	if e.Job != "" && (e.node == 0 && s.outcome.Verdict.Term == 0 || e.Verdict.Term > s.outcome.Verdict.Term) {
+	if s.knowsBetter(e) {
 		s.outcome = e.concluded
 	}
 	spec.Nodes = len(s.nodes)
@@ -127,6 +127,21 @@ func (s *supervisor) finish(e finished) {
 	case spec.TakesLateNodes() && s.failure == nil && !s.over: // whoever has yet to come
 		s.over = true
 		s.abandonStarts(job.Failure(job.ExitInternal, errors.New("the job has ended")))
+	}
+}
+
+// knowsBetter reports whether an agent's verdict should replace the one that we hold as the leader's. An agent that was
+// cut off may have made itself a leader in vain, so a later term counts only against the loss of a node.
+func (s *supervisor) knowsBetter(e finished) bool {
+	switch held, v := s.outcome.Verdict, e.Verdict; {
+	case e.Job == "" || v.Term == 0 && e.node > 0: // it is no leader's
+		return false
+	case s.outcome.Job == "":
+		return true
+	case v.Term == held.Term:
+		return e.node == 0 || len(v.Ranks) > len(held.Ranks)
+	default:
+		return held.Reason == job.ReasonNodeLost && (v.Reason != job.ReasonNodeLost || v.Term > held.Term)
 	}
 }
 

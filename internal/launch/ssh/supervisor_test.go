@@ -88,6 +88,27 @@ func TestOrderings(t *testing.T) {
 }
 
 // Each source's events keep their order, and the sources are interleaved at random.
+func TestTheVerdictIsThatOfTheLeaderThatRanTheJob(t *testing.T) {
+	from := func(node, term, status int, reason job.Reason) finished {
+		return finished{node, concluded{"id", job.Verdict{Term: term, ExitCode: status, Reason: reason, Lines: []string{"why"}}}}
+	}
+	for name, c := range map[string]struct{ right, other finished }{
+		"an agent that was cut off has led in vain": {from(0, 1, 0, job.ReasonOK), from(1, 2, 125, job.ReasonNodeLost)},
+		"the first leader was cut off":              {from(1, 2, 0, job.ReasonOK), from(0, 1, 125, job.ReasonNodeLost)},
+	} {
+		for _, order := range [][]finished{{c.right, c.other}, {c.other, c.right}} {
+			s := newSupervisor()
+			s.brief.Spec.Spares = 1
+			for _, event := range []any{connected{0}, connected{1}, order[0], order[1]} {
+				s.step(event)
+			}
+			if got := s.verdict(); got.ExitCode != 0 || got.Term != c.right.Verdict.Term {
+				t.Errorf("%s: got %+v", name, got)
+			}
+		}
+	}
+}
+
 func TestInAnyOrderTheLauncherEndsAndTellsEachAgentOfAFailure(t *testing.T) {
 	for seed := range uint64(2000) {
 		random, s := rand.New(rand.NewPCG(seed, 0)), newSupervisor()
