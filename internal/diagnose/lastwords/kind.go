@@ -5,6 +5,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"sync"
 )
 
 // Kind says whose trouble an error tells of.
@@ -70,11 +71,11 @@ var (
 	libraryPaths = []string{"torch/distributed/", "mpi4py/"}
 )
 
-var number = regexp.MustCompile(`\d+`)
+var number = lazyRegexp(`\d+`)
 
 // classify judges the lines of one message. It also reports whether any of their wording is known.
 func classify(message []string, frame string) (kind Kind, recognized bool) {
-	text := number.ReplaceAllLiteralString(strings.ToLower(strings.Join(message, "\n")), "#")
+	text := number().ReplaceAllLiteralString(strings.ToLower(strings.Join(message, "\n")), "#")
 	library := containsAny(text, libraryNames...) || containsAny(frame, libraryPaths...)
 	for _, row := range wordings {
 		if (library || !row.generic) && containsAny(text, row.phrases...) {
@@ -109,14 +110,14 @@ const (
 	maxRanks = 1 << 20 // of a job
 )
 
-var awaitedRanks = regexp.MustCompile(`timed out waiting for ranks? ` + rankList + `|[Rr]anks? ` + rankList +
+var awaitedRanks = lazyRegexp(`timed out waiting for ranks? ` + rankList + `|[Rr]anks? ` + rankList +
 	`(?: and \d+ more)? (?:ha(?:s|ve) not reached the barrier|of \d+ ha(?:s|ve) not joined)`)
 
 // Awaited returns the ranks that a Waiter's last words name as missing, in order, or nil. Only muster's own messages count:
 // gloo's number the ranks within a process group, and do not say which.
 func Awaited(tail string) []int {
 	words := summarize(tail)
-	match := awaitedRanks.FindStringSubmatch(strings.Join(words.lines, "\n"))
+	match := awaitedRanks().FindStringSubmatch(strings.Join(words.lines, "\n"))
 	if words.kind != Waiter || match == nil {
 		return nil
 	}
@@ -135,3 +136,8 @@ func Awaited(tail string) []int {
 
 // Mismatch reports whether gloo has ended a process because a peer sent more than its collective had room for.
 func Mismatch(tail string) bool { return strings.Contains(tail, "op.preamble.length <= op.nbytes") }
+
+// lazyRegexp compiles on first use, since every start of muster, and of its keeper, would else pay for it.
+func lazyRegexp(pattern string) func() *regexp.Regexp {
+	return sync.OnceValue(func() *regexp.Regexp { return regexp.MustCompile(pattern) })
+}

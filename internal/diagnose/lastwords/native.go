@@ -1,7 +1,6 @@
 package lastwords
 
 import (
-	"regexp"
 	"slices"
 	"strings"
 )
@@ -47,11 +46,11 @@ func isNoise(line string) bool {
 	return at > 0 && line[at-1] != ' ' && strings.Contains(line[:at], ": ")
 }
 
-var torchLogLine = regexp.MustCompile(`^\[[WEF](\d{3,4} [\d:.]+)? \w+\.\w+:\d+\]`)
+var torchLogLine = lazyRegexp(`^\[[WEF](\d{3,4} [\d:.]+)? \w+\.\w+:\d+\]`)
 
 // torchLogLevel returns W, E or F for a warning, an error or a fatal error of torch's C++ code, and otherwise 0.
 func torchLogLevel(line string) byte {
-	if len(line) > 2 && line[0] == '[' && line[2] <= '9' && torchLogLine.MatchString(line) {
+	if len(line) > 2 && line[0] == '[' && line[2] <= '9' && torchLogLine().MatchString(line) {
 		return line[1]
 	}
 	return 0
@@ -109,7 +108,7 @@ func isMPIError(line string) bool {
 		strings.HasPrefix(line, "An MPI communication peer process ") || strings.Contains(line, "*** An error occurred in ")
 }
 
-var errorLine = regexp.MustCompile(`(?i)error|fatal|fail|assert|abort|invalid|corrupt`)
+var errorLine = lazyRegexp(`(?i)error|fatal|fail|assert|abort|invalid|corrupt`)
 
 // abort reads a line that tells of a crash but not of its reason, which is in what came before.
 func (s *Scanner) abort(line string) {
@@ -122,7 +121,7 @@ func (s *Scanner) abort(line string) {
 		r.began, r.message = cause.began, slices.Clone(cause.message)
 	default:
 		before := s.ordinary.list()
-		if at := slices.IndexFunc(before, errorLine.MatchString); at >= 0 {
+		if at := slices.IndexFunc(before, errorLine().MatchString); at >= 0 {
 			r.message = before[at:]
 		}
 	}

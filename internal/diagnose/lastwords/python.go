@@ -1,15 +1,14 @@
 package lastwords
 
 import (
-	"regexp"
 	"strings"
 )
 
 var (
 	// exceptionLine begins with the name of a type.
-	exceptionLine = regexp.MustCompile(`^[\pL_][\pL\pN_.<>]*(:|$)`)
+	exceptionLine = lazyRegexp(`^[\pL_][\pL\pN_.<>]*(:|$)`)
 	// syntaxErrorLine is all the traceback there is of a main script that does not compile.
-	syntaxErrorLine = regexp.MustCompile(`^  File ".*", line \d+$`)
+	syntaxErrorLine = lazyRegexp(`^  File ".*", line \d+$`)
 )
 
 func isFrame(line string) bool { return strings.HasPrefix(line, "  File ") }
@@ -29,13 +28,13 @@ func (s *Scanner) pythonLine(line string) bool {
 	case s.state == inFrames && isFrame(line):
 		s.addFrame(line)
 	case s.state == inFrames && line[0] == ' ': // source code
-	case s.state == inFrames && exceptionLine.MatchString(line):
+	case s.state == inFrames && exceptionLine().MatchString(line):
 		s.latest.add(line)
 		s.state = inMessage
 		if s.latest.severity != none {
 			s.ordinary.add(line, false)
 		}
-	case isFrame(line) && syntaxErrorLine.MatchString(line):
+	case isFrame(line) && syntaxErrorLine().MatchString(line):
 		s.begin(report{severity: caught, began: s.now, frame: line}, inFrames)
 	default:
 		return false
@@ -56,7 +55,7 @@ func (s *Scanner) beginTraceback(before string) {
 		r.earlier, r.implicit, r.wrapper = &earlier, strings.HasPrefix(s.link, "During"), previous.wrapper
 	case wrapped:
 		r.wrapper = previous.message[0]
-	case s.state == inFrames && previous.frame != "" && exceptionLine.MatchString(before):
+	case s.state == inFrames && previous.frame != "" && exceptionLine().MatchString(before):
 		r.wrapper = before
 	case s.state == inFrames && previous.severity == none && previous.frame == "": // after "Exception ignored"
 	default:
@@ -100,7 +99,7 @@ func (s *Scanner) groupLine(line string) bool {
 		return margin == "|" || strings.HasPrefix(margin, "+-")
 	case s.state == inFrames:
 		return s.pythonLine(text)
-	case exceptionLine.MatchString(text):
+	case exceptionLine().MatchString(text):
 		s.latest.add("  " + text)
 	}
 	return true

@@ -1,7 +1,6 @@
 package lastwords
 
 import (
-	"regexp"
 	"slices"
 	"strings"
 	"time"
@@ -66,7 +65,7 @@ func (r *report) add(line string) {
 	r.message = append(r.message, strings.Clone(line)) // or it would keep its whole piece of the stream alive
 }
 
-var stepLine = regexp.MustCompile(`^\W{0,3}(?i:step|epoch|iter|iteration)\W{0,3}\d`)
+var stepLine = lazyRegexp(`^\W{0,3}(?i:step|epoch|iter|iteration)\W{0,3}\d`)
 
 // followedBy counts an ordinary line as a sign that the program went on.
 func (r *report) followedBy(line string, now time.Time) {
@@ -74,7 +73,7 @@ func (r *report) followedBy(line string, now time.Time) {
 		return
 	}
 	r.linesAfter++
-	if stepLine.MatchString(line[:min(len(line), 16)]) {
+	if stepLine().MatchString(line[:min(len(line), 16)]) {
 		r.stepsAfter++
 	}
 	tooMany := r.linesAfter > maxLinesAfter && (r.severity < native || now.Sub(r.began) > exitHookTime)
