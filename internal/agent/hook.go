@@ -12,6 +12,7 @@ import (
 	"github.com/muster/muster/internal/host/proc"
 	"github.com/muster/muster/internal/job"
 	"github.com/muster/muster/internal/observe/status"
+	"github.com/muster/muster/internal/wire"
 	"github.com/muster/muster/internal/wire/proto"
 )
 
@@ -60,7 +61,7 @@ func (h *hooks) close() {
 
 func (a *Agent) acceptWatchers(listener net.Listener) {
 	for {
-		conn, err := listener.Accept()
+		conn, err := wire.NextConn(listener)
 		if err != nil {
 			return
 		}
