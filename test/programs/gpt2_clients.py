@@ -67,8 +67,9 @@ async def main():
         outcomes, _ = await play(client, kill=0)
         errors = outcomes - {"right", "hung up"}
         assert errors and all("rank 0" in error for error in errors), errors
-        outcomes, before = await play(client, kill=1)
+        outcomes, _ = await play(client, kill=1)
         assert outcomes == {"right", "hung up"}, outcomes
+        _, before = await play(client)  # the new worker has not served a whole round before
         outcomes, after = await play(client)
         assert outcomes == {"right", "hung up"}, outcomes
         # The caches of one round's requests are 50 MB on each worker.
