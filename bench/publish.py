@@ -30,7 +30,7 @@ def ratios(page: str) -> list[tuple[str, float]]:
     for table in TABLE.finditer(page):
         head, _, *body = ([cell.strip() for cell in line.split("|")[1:-1]] for line in table[0].splitlines())
         for row in (dict(zip(head, cells, strict=True)) for cells in body):
-            if "Ratio" in row and row["Goal"]:
+            if "Ratio" in row and row["Goal"] and "muster" in head:  # the hook has no peer
                 case = row[head[0]]
                 found.append((f"{head[0]}: {case[0].lower()}{case[1:]}", float(row["Ratio"])))
     return found
