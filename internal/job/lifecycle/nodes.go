@@ -71,6 +71,9 @@ func (m *Machine) complete() bool {
 	if len(m.nodes) < m.spec.Nodes-m.spec.Spares {
 		return false
 	}
+	if m.spec.Check != "" && len(m.nodes) < m.spec.Nodes { // the first check may need a spare at once
+		return false
+	}
 	for index := range m.spec.Nodes - m.spec.Spares {
 		if m.nodes[index] == nil {
 			return false
