@@ -70,8 +70,7 @@ def test_the_server_under_many_clients_and_killed_workers(muster):
     prompts, tokens, python = ["The meaning of life", "Once upon a"], 4, beds.python("models")
     texts = dict(zip(prompts, reference(tokens, prompts).splitlines(), strict=True))
     right = json.dumps([{prompt: text.removeprefix(prompt) for prompt, text in texts.items()}, tokens])
-    exact = {"MALLOC_TRIM_THRESHOLD_": 1 << 20}  # else malloc keeps tens of megabytes, or not, by chance
-    server = muster.spawn(python, EXAMPLES / "gpt2_server.py", f"--model={MODEL}", "--port=0", env=exact)
+    server = muster.spawn(python, EXAMPLES / "gpt2_server.py", f"--model={MODEL}", "--port=0")
     [port] = server.expect(r"running on http://127.0.0.1:(\d+)")
     muster.spawn(python, REPOSITORY / "test/programs/gpt2_clients.py", port, server.pid, right).wait(
         timeout=3 * PATIENCE

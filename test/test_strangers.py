@@ -68,7 +68,7 @@ def test_a_job(muster, held, transport):
     running.append(agent(muster, 1, port, env=env))
     stores = {int(number) for one in running for number in one.expect(UP)[0][1:]}
     later = listeners(muster.processes()) - early
-    # Besides the two stores, the other agent's socket, both agents' for the hook, and each rank's port and abstract one.
+    # Besides the two stores, the other agent's socket, two for the hook, and each rank's port and abstract socket.
     assert stores < later and len(later) == (7 if transport == "tcp" else 9)
     pester(later, held)
 

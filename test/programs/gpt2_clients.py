@@ -70,10 +70,11 @@ async def main():
         outcomes, _ = await play(client, kill=1)
         assert outcomes == {"right", "hung up"}, outcomes
         _, before = await play(client)  # the new worker has not served a whole round before
-        outcomes, after = await play(client)
-        assert outcomes == {"right", "hung up"}, outcomes
-        # The caches of one round's requests are 50 MB on each worker.
-        assert all(new - old < 25 for old, new in zip(before, after, strict=True)), (before, after)
+        for _ in range(4):
+            outcomes, after = await play(client)
+            assert outcomes == {"right", "hung up"}, outcomes
+        # The caches of one round's requests are 50 MB on each worker, and what malloc keeps varies by about 30.
+        assert all(new - old < 75 for old, new in zip(before, after, strict=True)), (before, after)
         print(before, after)
 
 
