@@ -54,8 +54,9 @@ chaos: $(VENV)/.ready
 testbeds:
 	test/beds/install.sh
 
+# golangci-lint caches findings with their paths, so a cache that checkouts share reports on the wrong one's files.
 lint: $(VENV)/.ready
-	PATH="$$PATH:$(BEDS)/lint/bin" golangci-lint run
+	PATH="$$PATH:$(BEDS)/lint/bin" GOLANGCI_LINT_CACHE="$(CURDIR)/.lint-cache" golangci-lint run
 	GOOS=darwin go vet ./...
 	GOARCH=arm64 go vet ./...
 	$(VENV)/bin/ruff check
@@ -76,4 +77,4 @@ bench: build $(VENV)/.ready
 	@go run ./bench/scale
 
 clean:
-	rm -rf bin dist python/muster/libmuster.* $(VENV)
+	rm -rf bin dist .lint-cache python/muster/libmuster.* $(VENV)
