@@ -202,7 +202,7 @@ func (a *Agent) prepare(view job.LocalView, program job.Command, scratch string)
 	a.writeHook()
 	err := os.MkdirAll(scratch, 0o700)
 	if policy := a.Spec.Bind; err == nil && policy != "none" {
-		cpus, err = host.Bind(policy, view.CPUSize)
+		cpus, err = host.Bind(policy, view.CPUSize, program.Env)
 	}
 	if err != nil {
 		return nil, new(job.Fail(job.ExitInternal, err.Error()))

@@ -7,8 +7,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// affinity returns the mask of the main thread: another may be bound for the moment, to start a rank.
-func affinity() ([]int, error) {
+// Affinity returns the mask of the main thread: another may be bound for the moment, to start a rank.
+func Affinity() ([]int, error) {
 	mask := unix.NewCPUSet(maxCPUs)
 	if err := unix.SchedGetaffinityDynamic(os.Getpid(), mask); err != nil {
 		return nil, fmt.Errorf("read the CPU affinity mask: %w", err)

@@ -4,6 +4,6 @@ package host
 
 import "errors"
 
-func affinity() ([]int, error) {
+func Affinity() ([]int, error) {
 	return nil, errors.New("binding to CPUs needs Linux")
 }

@@ -15,13 +15,25 @@ const maxCPUs = 8192
 // disjoint unless ranks outnumber CPUs, and a core's threads stay together unless ranks outnumber cores.
 //
 // The policy "cores" gives all ranks an even share. "numa" first spreads the ranks over the memory nodes, so that
-// no rank straddles two, or gives each whole nodes if there are enough.
-func Bind(policy string, ranks int) ([][]int, error) {
-	allowed, err := affinity()
+// no rank straddles two, or gives each whole nodes if there are enough. Under both, ranks that each have one of the
+// GPUs that env shows share the cores of their GPU's node instead. torchrun's policies are in bindtorch.go.
+func Bind(policy string, ranks int, env []string) ([][]int, error) {
+	allowed, err := Affinity()
 	if err != nil {
 		return nil, err
 	}
-	return bind(root(), allowed, policy, ranks)
+	gpus, noGPUs := VisibleGPUs(env)
+	if !slices.Contains(TorchBindings, policy) {
+		return bind(root(), allowed, gpus, policy, ranks)
+	}
+	var sets [][]int
+	if err = noGPUs; err == nil {
+		sets, err = bindAsTorch(root(), allowed, gpus, policy, ranks)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("--numa-binding %s: %w", policy, err)
+	}
+	return sets, nil
 }
 
 // A core is the threads of one physical core; a node, the cores that share a memory controller.
@@ -30,12 +42,15 @@ type (
 	node = []core
 )
 
-func bind(fsys fs.FS, allowed []int, policy string, ranks int) ([][]int, error) {
+func bind(fsys fs.FS, allowed []int, gpus []GPU, policy string, ranks int) ([][]int, error) {
 	if policy != "cores" && policy != "numa" {
 		return nil, fmt.Errorf("unknown binding policy %q: use cores or numa", policy)
 	}
 	if ranks < 0 {
 		return nil, fmt.Errorf("cannot bind %d ranks", ranks)
+	}
+	if sets := nearGPUs(fsys, allowed, gpus, ranks); sets != nil {
+		return sets, nil
 	}
 	nodes := topology(fsys, allowed)
 	if policy == "cores" {
@@ -53,6 +68,38 @@ func bind(fsys fs.FS, allowed []int, policy string, ranks int) ([][]int, error) 
 		sets = append(sets, share(nodes[i], count)...)
 	}
 	return sets, nil
+}
+
+// nearGPUs gives rank i a share of the node of GPU i. It returns nil where that is no guide: a rank has no GPU, a lone
+// rank may use several, or a GPU's node is unknown or has too few of the allowed CPUs.
+func nearGPUs(fsys fs.FS, allowed []int, gpus []GPU, ranks int) [][]int {
+	if ranks > len(gpus) || ranks == 1 && len(gpus) > 1 {
+		return nil
+	}
+	ranksOn := map[int][]int{}
+	for rank, gpu := range gpus[:ranks] {
+		ranksOn[gpu.Node] = append(ranksOn[gpu.Node], rank)
+	}
+	sets := make([][]int, ranks)
+	for id, neighbours := range ranksOn {
+		cpus := nodeCPUs(fsys, allowed, id)
+		if len(cpus) < len(neighbours) {
+			return nil
+		}
+		for i, set := range share(slices.Concat(topology(fsys, cpus)...), len(neighbours)) {
+			sets[neighbours[i]] = set
+		}
+	}
+	return sets
+}
+
+// nodeCPUs returns the allowed CPUs of a NUMA node. A kernel that knows no nodes has all its CPUs on node 0.
+func nodeCPUs(fsys fs.FS, allowed []int, id int) []int {
+	if id == 0 && read(fsys, "sys/devices/system/node/online") == "" {
+		return allowed
+	}
+	cpus := cpuList(read(fsys, fmt.Sprintf("sys/devices/system/node/node%d/cpulist", id)))
+	return slices.DeleteFunc(cpus, func(cpu int) bool { return !slices.Contains(allowed, cpu) })
 }
 
 // apportion says how many ranks each node takes: the next rank always goes where it gets the most CPUs.

@@ -51,14 +51,20 @@ func oomKills(fsys fs.FS) int {
 	}
 	// In version 2 a cgroup without the memory controller is counted in its nearest ancestor that has it.
 	for _, dir := range dirs {
-		for line := range strings.Lines(read(fsys, dir+file)) {
-			if count, ok := strings.CutPrefix(strings.TrimSpace(line), "oom_kill "); ok {
-				kills, _ := strconv.Atoi(count)
-				return kills
-			}
+		if kills, err := strconv.Atoi(field(read(fsys, dir+file), "oom_kill ")); err == nil {
+			return kills
 		}
 	}
 	return 0
+}
+
+// OOMGroup reports whether the kernel, when it kills one process of this cgroup for want of memory, kills them all,
+// muster included. Kubernetes asks for that on a container, and Slurm may on a step, which is above the task.
+func OOMGroup() bool { return oomGroup(root()) }
+
+func oomGroup(fsys fs.FS) bool {
+	dirs, _ := cgroupDirs(fsys, "memory")
+	return slices.ContainsFunc(dirs, func(dir string) bool { return read(fsys, dir+"/memory.oom.group") == "1" })
 }
 
 // cgroupDirs returns the folder of this process's cgroup for a controller, then those of its visible ancestors.

@@ -29,7 +29,7 @@ func FuzzTopology(f *testing.F) {
 			system+"cpu/cpu0/topology/thread_siblings_list", siblings)
 		allowed, count := []int{0, 1, 3, 4, 5}, int(ranks%8)+1
 		for _, policy := range []string{"cores", "numa"} {
-			sets, err := bind(fsys, allowed, policy, count)
+			sets, err := bind(fsys, allowed, []GPU{{Node: 1}, {Node: 0}, {Node: 1}}, policy, count)
 			if err == nil && (len(sets) != count || slices.ContainsFunc(sets, func(set []int) bool {
 				return len(set) == 0 || slices.ContainsFunc(set, func(cpu int) bool { return !slices.Contains(allowed, cpu) })
 			})) {

@@ -17,6 +17,16 @@ func read(fsys fs.FS, path string) string {
 	return strings.TrimSpace(string(data))
 }
 
+// field returns the rest of the first line that begins with this name.
+func field(text, name string) string {
+	for line := range strings.Lines(text) {
+		if value, ok := strings.CutPrefix(line, name); ok {
+			return strings.TrimSpace(value)
+		}
+	}
+	return ""
+}
+
 // BootID names this run of the kernel. It is empty without /proc.
 func BootID() string { return read(root(), "proc/sys/kernel/random/boot_id") }
 

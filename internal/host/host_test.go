@@ -53,13 +53,13 @@ func TestGPUs(t *testing.T) {
 	}{
 		{files(), "", 0}, {nvidia, "", 2}, {amd, "", 1}, {ascend, "", 2},
 		{nvidia, "CUDA_VISIBLE_DEVICES=", 0}, {nvidia, "CUDA_VISIBLE_DEVICES=1,-1,0", 1}, {nvidia, "CUDA_VISIBLE_DEVICES=0,0", 0},
-		{nvidia, "CUDA_VISIBLE_DEVICES=GPU-a,MIG-b,1", 3}, {amd, "ROCR_VISIBLE_DEVICES=-1 HIP_VISIBLE_DEVICES=0", 1},
+		{nvidia, "CUDA_VISIBLE_DEVICES=GPU-a,MIG-b,1", 3}, {amd, "ROCR_VISIBLE_DEVICES=-1 HIP_VISIBLE_DEVICES=0", 0},
 		{nvidia, "CUDA_VISIBLE_DEVICES=0,1,2,3", 2}, {nvidia, "CUDA_VISIBLE_DEVICES=2", 0}, {files(), "CUDA_VISIBLE_DEVICES=4,5", 2},
 		{nvidia, "HIP_VISIBLE_DEVICES=0", 2}, {ascend, "CUDA_VISIBLE_DEVICES=0 ASCEND_RT_VISIBLE_DEVICES=0,1", 2},
 		{files("dev/nvidia0", "", "dev/nvidia7", ""), "", 1}, {files("dev/nvidia7", ""), "", 0}, {files("dev/nvidia7", ""), "CUDA_VISIBLE_DEVICES=0", 0},
 	} {
-		if got, err := gpus(c.fsys, usable, strings.Fields(c.env)); got != c.want || (err != nil) != (got == 0) {
-			t.Errorf("%q: got %d, %v; want %d", c.env, got, err, c.want)
+		if got, err := visibleGPUs(c.fsys, nvidiaDevices(c.fsys), usable, strings.Fields(c.env)); len(got) != c.want || (err != nil) != (got == nil) {
+			t.Errorf("%q: got %v, %v; want %d", c.env, got, err, c.want)
 		}
 	}
 }
@@ -87,7 +87,7 @@ func TestBind(t *testing.T) {
 		{"numa", "1-3,6-7", 5, "[[1] [2] [6] [3] [7]]"},
 		{"socket", "0-7", 1, "[]"},
 	} {
-		if got, err := bind(files(layout...), cpuList(c.mask), c.policy, c.ranks); fmt.Sprint(got) != c.want {
+		if got, err := bind(files(layout...), cpuList(c.mask), nil, c.policy, c.ranks); fmt.Sprint(got) != c.want {
 			t.Errorf("%+v: got %v, %v", c, got, err)
 		}
 	}

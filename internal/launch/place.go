@@ -65,8 +65,8 @@ func locate(o *Options) (p place, err error) {
 	}
 	if spec.Nodes > 1 {
 		p.node.HostID = host.ID()
-		if all, err := host.Bind("cores", 1); err == nil {
-			p.node.CPUs = fmt.Sprint(all[0])
+		if all, err := host.Affinity(); err == nil {
+			p.node.CPUs = fmt.Sprint(all)
 		}
 	} else if _, err := job.NewPlan(*spec, []job.Node{p.node}); err != nil {
 		return p, err
