@@ -1,119 +1,149 @@
-"""Times muster's barrier and float32 allreduce beside Open MPI 5, MPICH 5 and torch's gloo."""
+"""Times muster's collectives beside Open MPI 5's and MPICH 5's, in the same processes and in alternating batches.
+
+Shared memory can change its speed severalfold from one process to the next, so separate runs do not compare.
+"""
 
 import argparse
-import math
 import os
+import statistics
 import subprocess
 import sys
-import tempfile
-import time
+from collections import defaultdict
 from dataclasses import dataclass
-from pathlib import Path
+from typing import NamedTuple
 
 import figures
-from figures import BEDS, ENV, MUSTER, Comparison
+from figures import BEDS, ENV, REPOSITORY
 
-HERE = Path(__file__).parent
-PEERS = {"Open MPI": "openmpi5", "MPICH": "torch", "gloo": "torch"}  # and their test beds
+PEERS = {"Open MPI": "openmpi5", "MPICH": "torch"}  # and their test beds
+OPERATIONS = {
+    "barrier": "Barrier",
+    "allreduce": "Allreduce",
+    "broadcast": "Broadcast",
+    "allgather": "Allgather",
+    "reducescatter": "Reduce-scatter",
+    "alltoall": "All-to-all",
+}
 CPUS = len(os.sched_getaffinity(0))
-
-Timings = dict[int, float]  # seconds by size
+FLOOR_GOAL = 1.15  # so near the floor, a case has met its goal whatever the peers do
 
 
 @dataclass
 class Scenario:
     title: str
     ranks: int
-    tcp: bool
-    target: float  # the highest ratio that will do
-    target_from: int = 0  # the smallest size that it applies to
+    goal: float  # the highest ratio that will do
+    goal_from: int = 0  # the smallest size that it applies to
+    tcp: bool = False
+    floor: bool = False
+    peers: tuple[str, ...] = ("Open MPI",)  # MPICH never yields a CPU, and would share memory in place of TCP
+    operations: tuple[str, ...] = ("barrier", "allreduce")
 
 
 SCENARIOS = {
-    "shm": Scenario("Go, 2 ranks", ranks=2, tcp=False, target=0.7),
-    "crowded": Scenario(f"Go, {2 * CPUS} ranks on {CPUS} cores", ranks=2 * CPUS, tcp=False, target=1.0),
-    "tcp": Scenario("Go, 2 ranks over TCP", ranks=2, tcp=True, target=1.0, target_from=64 << 10),
+    "shm": Scenario("Go, 2 ranks", ranks=2, goal=0.7, floor=True, peers=tuple(PEERS), operations=tuple(OPERATIONS)),
+    "crowded": Scenario(f"Go, {2 * CPUS} ranks on {CPUS} cores", ranks=2 * CPUS, goal=1),
+    "tcp": Scenario("Go, 2 ranks over TCP", ranks=2, goal=1, goal_from=64 << 10, tcp=True),
 }
 
 
-def compile_for(peer: str, folder: Path) -> str:
-    bed, program = BEDS / PEERS[peer], folder / PEERS[peer]
-    if not program.exists():
-        flags = [f"-I{bed}/include", f"-L{bed}/lib", f"-Wl,-rpath,{bed}/lib", "-lmpi"]
-        subprocess.run(["cc", "-O2", str(HERE / "collectives_mpi.c"), "-o", str(program), *flags], check=True)
-    return str(program)
+class Case(NamedTuple):
+    operation: str
+    size: int
+
+    def __str__(self) -> str:
+        return OPERATIONS[self.operation] + (f" of {figures.size(self.size)}" if self.size else "")
 
 
-def command(name: str, scenario: Scenario, muster: str, folder: Path) -> list[str]:
-    """What runs a contender, but for the sizes."""
-    ranks = str(scenario.ranks)
-    bound = scenario.ranks <= CPUS  # as Open MPI does by itself; gloo needs CPUs for its threads
-    if name == "muster":
-        transport = ["MUSTER_TRANSPORT=tcp"] if scenario.tcp else []
-        bind = "cores" if bound else "none"
-        return ["env", *transport, muster, "run", "-n", ranks, "--bind", bind, muster, "bench", "--sizes"]
-    programs = BEDS / PEERS[name] / "bin"
-    if name == "gloo":
-        return [f"{programs}/python", str(HERE / "collectives_gloo.py"), ranks]
-    if name == "MPICH":
-        return [f"{programs}/mpiexec", "-n", ranks, "-bind-to", "core" if bound else "none", compile_for(name, folder)]
-    flags = ["--allow-run-as-root", "--oversubscribe", "--mca", "btl_tcp_if_include", "lo"]
+class Round(NamedTuple):
+    """The seconds of one call, in neighbouring batches."""
+
+    muster: float
+    peer: float
+    floor: float = 0
+
+
+def program(peer: str) -> str:
+    return str(REPOSITORY / "bin" / f"paired-{PEERS[peer]}")
+
+
+def build(peer: str) -> None:
+    bed = BEDS / PEERS[peer]
+    if not bed.exists():
+        sys.exit(f"{peer} is missing: run test/beds/install.sh")
+    flags = {"CGO_CFLAGS": f"-O2 -I{bed}/include", "CGO_LDFLAGS": f"-L{bed}/lib -Wl,-rpath,{bed}/lib"}
+    command = ["go", "build", "-buildvcs=false", "-tags", "mpi", "-o", program(peer), "./bench/paired"]
+    subprocess.run(command, cwd=REPOSITORY, env=ENV | flags, check=True)
+
+
+def launcher(peer: str, scenario: Scenario) -> list[str]:
+    programs, ranks = BEDS / PEERS[peer] / "bin", ["-n", str(scenario.ranks)]
+    binding = "core" if scenario.ranks <= CPUS else "none"  # as Open MPI does by itself
+    if peer == "MPICH":
+        return [f"{programs}/mpiexec", *ranks, "-bind-to", binding]
+    flags = ["--allow-run-as-root", "--oversubscribe", "--bind-to", binding, "--mca", "btl_tcp_if_include", "lo"]
+    flags += ["--mca", "osc", "sm"]  # for the floor's window; the others print warnings
     if scenario.tcp:
-        flags += ["--mca", "pml", "ob1", "--mca", "btl", "tcp,self"]
-    return [f"{programs}/mpirun", *flags, "-n", ranks, compile_for(name, folder)]
+        flags += ["--mca", "pml", "ob1", "--mca", "btl", "tcp,self", "-x", "MUSTER_TRANSPORT=tcp"]
+    return [f"{programs}/mpirun", *flags, *ranks]
 
 
-def measure(argv: list[str], sizes: list[int], limit: int) -> Timings:
-    """Runs one contender. Sizes that it has not done within the limit count as infinitely slow."""
-    argv = ["timeout", "-k", "5", str(limit), *argv, ",".join(map(str, sizes))]
-    done = subprocess.run(argv, stdout=subprocess.PIPE, text=True, env=ENV, check=False)
-    if done.returncode != 124:
-        done.check_returncode()
-    rows = (line.split() for line in done.stdout.splitlines() if line[:1].isdigit())
-    return dict.fromkeys(sizes, math.inf) | {int(row[0]): float(row[1]) / 1e6 for row in rows}
+def measure(peer: str, scenario: Scenario, cases: list[Case], rounds: int) -> list[tuple[Case, Round]]:
+    names = {f"{case.operation}:{case.size}": case for case in cases}
+    command = [*launcher(peer, scenario), program(peer), f"-rounds={rounds}", f"-floor={scenario.floor}", *names]
+    output = subprocess.run(command, stdout=subprocess.PIPE, text=True, env=ENV, check=True, timeout=600).stdout
+    return [(names[name], Round(*map(float, times))) for name, *times in map(str.split, output.splitlines())]
 
 
-def compete(commands: dict[str, list[str]], sizes: list[int], seconds: float, limit: int) -> dict[str, list[Timings]]:
-    """Runs as many rounds as fit in the time. A peer that reaches the limit keeps its figures and is not run again."""
-    results: dict[str, list[Timings]] = {name: [] for name in commands}
-    deadline = time.monotonic() + seconds
-    while True:
-        next_round = 0.0
-        for name, rounds in results.items():
-            if name != "muster" and rounds and math.inf in rounds[-1].values():
-                rounds.append(rounds[-1])
-                continue
-            start = time.monotonic()
-            rounds.append(measure(commands[name], sizes, limit))
-            if name == "muster" or math.inf not in rounds[-1].values():
-                next_round += time.monotonic() - start
-        if time.monotonic() + next_round > deadline:
-            return results
+def row(scenario: Scenario, case: Case, by_peer: dict[str, list[Round]]) -> list[str]:
+    """The ratio is to the peer that does best, and muster's time and the floor's are from that peer's processes."""
+    ratios = {peer: [each.muster / each.peer for each in rounds] for peer, rounds in by_peer.items()}
+    best = max(ratios, key=lambda peer: statistics.median(ratios[peer]))
+    rounds, met = by_peer[best], statistics.median(ratios[best]) <= scenario.goal
+    times = [[each.muster for each in rounds], *([each.peer for each in own] for own in by_peer.values())]
+    over_floor = []
+    if scenario.floor:
+        times.append([each.floor for each in rounds])
+        ratio = statistics.median(each.muster / each.floor for each in rounds)
+        met, over_floor = met or ratio <= FLOOR_GOAL, [f"{ratio:.2f}"]
+    goal = f"{scenario.goal:g}{'' if met else ', missed'}" if case.size >= scenario.goal_from else ""
+    medians = [figures.duration(statistics.median(own)) for own in times]
+    return [str(case), *medians, *figures.ratio_and_range(ratios[best]), *over_floor, goal]
+
+
+def compare(scenario: Scenario, args: argparse.Namespace) -> None:
+    peers = args.peers or scenario.peers
+    cases = [
+        Case(operation, size)
+        for operation in args.operations or scenario.operations
+        for size in ([0] if operation == "barrier" else args.sizes)
+    ]
+    results: dict[Case, dict[str, list[Round]]] = defaultdict(lambda: defaultdict(list))
+    for _ in range(args.launches):
+        for peer in peers:
+            for case, times in measure(peer, scenario, cases, args.rounds):
+                results[case][peer].append(times)
+    floor, over_floor = (["Floor"], ["Over the floor"]) if scenario.floor else ([], [])
+    figures.head(scenario.title, "muster", *peers, *floor, "Ratio", "Range (rounds)", *over_floor, "Goal")
+    for case in cases:
+        figures.line(row(scenario, case, results[case]))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--muster", default=MUSTER, help="the binary to time")
     parser.add_argument("--scenarios", nargs="+", choices=SCENARIOS, default=list(SCENARIOS))
-    parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
-    parser.add_argument("--sizes", nargs="+", type=int, default=[0, 1 << 10, 64 << 10, 1 << 20, 64 << 20])
-    parser.add_argument("--seconds", type=float, default=75, help="for each scenario's rounds")
-    parser.add_argument("--limit", type=int, default=12, help="seconds for one run")
+    parser.add_argument("--peers", nargs="+", choices=PEERS, help="in place of each scenario's own")
+    parser.add_argument("--operations", nargs="+", choices=OPERATIONS, help="in place of each scenario's own")
+    parser.add_argument("--sizes", nargs="+", type=int, default=[1 << 10, 64 << 10, 1 << 20, 64 << 20])
+    parser.add_argument("--launches", type=int, default=3, help="of each peer")
+    parser.add_argument("--rounds", type=int, default=7, help="in each launch")
+    parser.add_argument("--no-build", action="store_true", help="run the programs that an earlier run left in bin/")
     args = parser.parse_args()
-    for peer in args.peers:
-        if not (BEDS / PEERS[peer]).exists():
-            sys.exit(f"{peer} is missing: run test/beds/install.sh")
-
-    with tempfile.TemporaryDirectory() as folder:
-        for scenario in (SCENARIOS[name] for name in args.scenarios):
-            peers = [peer for peer in args.peers if not (scenario.tcp and peer == "MPICH")]  # it would share memory
-            commands = {name: command(name, scenario, args.muster, Path(folder)) for name in ["muster", *peers]}
-            results = compete(commands, args.sizes, args.seconds, args.limit)
-            table = Comparison(scenario.title, peers)
-            for size in args.sizes:
-                times = {name: [timings[size] for timings in rounds] for name, rounds in results.items()}
-                case = f"Allreduce of {figures.size(size)}" if size else "Barrier"
-                table.row(case, times, scenario.target if size >= scenario.target_from else None)
+    if not args.no_build:
+        for peer in args.peers or PEERS:
+            build(peer)
+    for name in args.scenarios:
+        compare(SCENARIOS[name], args)
 
 
 if __name__ == "__main__":

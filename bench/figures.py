@@ -52,6 +52,12 @@ def head(title: str, *columns: str) -> None:
     line(["---", *["--:"] * len(columns)])
 
 
+def ratio_and_range(ratios: list[float]) -> tuple[str, str]:
+    ratio = statistics.median(ratios)
+    low, high = (f"{end:.2g}" if end < 1 else f"{end:.2f}" for end in (min(ratios), max(ratios)))
+    return f"{ratio:.2g}" if ratio < 0.1 else f"{ratio:.2f}", f"{low}-{high} ({len(ratios)})"
+
+
 class Comparison:
     """A table of muster beside its peers, printed row by row."""
 
@@ -75,14 +81,5 @@ class Comparison:
         wish = "" if goal is None else f"+{allowance * 1e6:g} µs" if allowance else f"{goal:g}"
         if goal is not None and ratio > goal and not (allowance and medians["muster"] <= medians[best] + allowance):
             wish += ", missed"
-        low, high = (f"{end:.2g}" if end < 1 else f"{end:.2f}" for end in (min(ratios[best]), max(ratios[best])))
         cells = [duration(medians[name]) if name in times else "" for name in self.names]
-        line(
-            [
-                case,
-                *cells,
-                f"{ratio:.2g}" if ratio < 0.1 else f"{ratio:.2f}",
-                f"{low}-{high} ({len(ratios[best])})",
-                wish,
-            ]
-        )
+        line([case, *cells, *ratio_and_range(ratios[best]), wish])

@@ -19,7 +19,7 @@ PARTS = {  # the launcher, the test bed, the table's title and the peer's name
     "torch": ([MUSTER, "run"], "torch", "torch.distributed", "gloo"),
 }
 TORCH_GOALS = {1 << 10: 0.05, 64 << 10: 0.05, 1 << 20: 0.2, 64 << 20: 0.5}
-TURN_SECONDS = 0.05
+TURN_SECONDS = 0.005
 
 Call = Callable[[], object]
 
@@ -110,7 +110,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--sizes", nargs="+", type=int, default=[1 << 10, 64 << 10, 1 << 20, 64 << 20])
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=21)
     parser.add_argument("--as-rank", choices=PARTS, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.as_rank == "torch":

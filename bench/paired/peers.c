@@ -1,69 +1,91 @@
-// Times MPI's barrier (size 0) and float32 allreduce as `muster bench` times muster's. Usage: PROGRAM BYTES,BYTES,...
+//go:build mpi
+
+#include "peers.h"
+
 #include <mpi.h>
-#include <stdio.h>
-#include <stdlib.h>
+#include <stdatomic.h>
 #include <string.h>
 
-enum { BATCHES = 7 };
-static const double BATCH_SECONDS = 0.01;
+// A rank announces each call in a cache line of its own. They are 128 bytes apart, since CPUs fetch lines in pairs.
+enum { LINES = 64 };
+typedef struct {
+	_Alignas(128) atomic_long call;
+} line;
 
-static void call(float *data, int count) {
-    if (count == 0)
-        MPI_Barrier(MPI_COMM_WORLD);
-    else
-        MPI_Allreduce(MPI_IN_PLACE, data, count, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
+static int rank, size;
+static MPI_Win window;
+static line (*lines)[LINES]; // by rank
+
+void start_mpi(void) {
+	MPI_Init(NULL, NULL);
+	MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+	MPI_Comm_size(MPI_COMM_WORLD, &size);
 }
 
-// Returns the slowest rank's time.
-static double batch(float *data, int count, long calls) {
-    MPI_Barrier(MPI_COMM_WORLD);
-    double start = MPI_Wtime();
-    for (long i = 0; i < calls; i++) call(data, count);
-    double elapsed = MPI_Wtime() - start;
-    MPI_Allreduce(MPI_IN_PLACE, &elapsed, 1, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
-    return elapsed;
+void stop_mpi(void) {
+	if (lines) {
+		MPI_Win_free(&window);
+	}
+	MPI_Finalize();
 }
 
-static void check(float *data, int count, int rank, int size) {
-    for (int i = 0; i < count; i++) data[i] = rank + i % 251;
-    call(data, count);
-    for (int i = 0; i < count; i++) {
-        if (data[i] != size * (i % 251) + size * (size - 1) / 2) {
-            fprintf(stderr, "element %d on rank %d is wrong\n", i, rank);
-            MPI_Abort(MPI_COMM_WORLD, 1);
-        }
-    }
+void run_mpi(enum operation operation, float *dst, size_t outputs, float *src, size_t inputs, long calls) {
+	MPI_Comm world = MPI_COMM_WORLD;
+	for (long i = 0; i < calls; i++) {
+		switch (operation) {
+		case BARRIER:
+			MPI_Barrier(world);
+			break;
+		case ALLREDUCE:
+			MPI_Allreduce(MPI_IN_PLACE, dst, outputs, MPI_FLOAT, MPI_SUM, world);
+			break;
+		case BROADCAST:
+			MPI_Bcast(dst, outputs, MPI_FLOAT, 0, world);
+			break;
+		case ALLGATHER:
+			MPI_Allgather(src, inputs, MPI_FLOAT, dst, inputs, MPI_FLOAT, world);
+			break;
+		case REDUCESCATTER:
+			MPI_Reduce_scatter_block(src, dst, outputs, MPI_FLOAT, MPI_SUM, world);
+			break;
+		case ALLTOALL:
+			MPI_Alltoall(src, inputs / size, MPI_FLOAT, dst, outputs / size, MPI_FLOAT, world);
+			break;
+		}
+	}
 }
 
-static int ascending(const void *a, const void *b) {
-    double x = *(const double *)a, y = *(const double *)b;
-    return (x > y) - (x < y);
+static void share_lines(void) {
+	MPI_Aint bytes = rank == 0 ? (size * LINES + 1) * sizeof(line) : 0;
+	int unit;
+	char *memory;
+	MPI_Win_allocate_shared(bytes, 1, MPI_INFO_NULL, MPI_COMM_WORLD, &memory, &window);
+	memset(memory, 0, bytes);
+	MPI_Win_shared_query(window, 0, &bytes, &unit, &memory);
+	lines = (void *)(memory + -(size_t)memory % sizeof(line));
+	MPI_Barrier(MPI_COMM_WORLD);
 }
 
-int main(int argc, char **argv) {
-    int rank, size;
-    MPI_Init(&argc, &argv);
-    MPI_Comm_rank(MPI_COMM_WORLD, &rank);
-    MPI_Comm_size(MPI_COMM_WORLD, &size);
-    for (char *bytes; argc > 1 && (bytes = strsep(&argv[1], ","));) {
-        int count = atol(bytes) / sizeof(float);
-        float *data = aligned_alloc(4096, (count * sizeof(float) / 4096 + 1) * 4096);
-        check(data, count, rank, size);
-        double means[BATCHES];
-        long calls = 1;
-        for (int done = 0; done < BATCHES;) {
-            double elapsed = batch(data, count, calls);
-            if (done == 0 && elapsed < BATCH_SECONDS) {
-                calls *= 2;
-                continue;
-            }
-            means[done++] = elapsed * 1e6 / calls;
-            check(data, count, rank, size);
-        }
-        qsort(means, BATCHES, sizeof(double), ascending);
-        if (rank == 0) printf("%s %.3f\n", bytes, means[BATCHES / 2]);
-        fflush(stdout);
-        free(data);
-    }
-    return MPI_Finalize();
+// The floor is one exchange of cache lines, and one copy of the result within the rank's own memory.
+void run_floor(float *dst, const float *src, size_t count, long calls) {
+	static long call;
+	if (!lines) {
+		share_lines();
+	}
+	for (long i = 0; i < calls; i++) {
+		call++;
+		atomic_store_explicit(&lines[rank][call % LINES].call, call, memory_order_release);
+		if (count > 0) {
+			memcpy(dst, src, count * sizeof(float));
+		}
+		for (int peer = 0; peer < size; peer++) {
+			while (peer != rank && atomic_load_explicit(&lines[peer][call % LINES].call, memory_order_acquire) != call) {
+			}
+		}
+	}
+}
+
+double slowest(double seconds) {
+	MPI_Allreduce(MPI_IN_PLACE, &seconds, 1, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
+	return seconds;
 }

@@ -1,4 +1,4 @@
-// Package timing measures collectives on float32 data, the way that the peers' programs under bench/ do.
+// Package timing measures collectives on float32 data, for `muster bench`.
 package timing
 
 import (
