@@ -28,7 +28,7 @@ def test_the_reference_has_every_variable_and_no_other():
 def test_every_json_field_and_metric_is_described():
     fields = re.findall(r"\.(\w+)", (REPOSITORY / "api/json.txt").read_text())
     metrics = re.findall(r"^muster_(\w+)", (REPOSITORY / "api/metrics.txt").read_text(), re.MULTILINE)
-    text = REFERENCE + (DOCS / "failures.md").read_text() + (DOCS / "debugging.md").read_text()
+    text = REFERENCE + "".join((DOCS / f"{page}.md").read_text() for page in ("failures", "debugging", "doctor"))
     assert {name for name in fields + metrics if f"`{name}`" not in text} == set()
 
 

@@ -211,3 +211,7 @@ def test_a_bad_flag_gets_one_line_before_anything_starts(muster, flags, says):
     job = muster.run("run", *flags.split(), "touch", "started", status=2)
     assert len(job.stderr.splitlines()) == 1 and says in job.said[0]
     assert not (muster.folder / "started").exists()
+
+
+def test_version_is_a_flag_too(muster):
+    assert muster.run("--version").stdout == muster.run("version").stdout != muster.run().stdout

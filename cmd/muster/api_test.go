@@ -11,6 +11,7 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
+	"github.com/muster/muster/internal/doctor"
 	"github.com/muster/muster/internal/job"
 	"github.com/muster/muster/internal/observe/history"
 	"github.com/muster/muster/internal/observe/status"
@@ -20,7 +21,7 @@ import (
 func TestTheCommandsAreAsListed(t *testing.T) {
 	root := rootCommand()
 	root.InitDefaultCompletionCmd()
-	testkit.CheckList(t, "../../api/commands.txt", commandLines(root))
+	testkit.CheckList(t, "../../api/commands.txt", append(commandLines(root), "muster --"+root.Flags().Lookup("version").Name))
 }
 
 // commandLines leaves out hidden commands, which are muster's own. Hidden flags stay: they are other launchers'.
@@ -53,6 +54,7 @@ func TestTheJSONFieldsAreAsListed(t *testing.T) {
 	lines = append(lines, fieldLines("status ", reflect.TypeFor[status.Status]())...)
 	lines = append(lines, fieldLines("ps ", reflect.TypeFor[[]listedJob]())...)
 	lines = append(lines, fieldLines("ended ", reflect.TypeFor[history.Record]())...)
+	lines = append(lines, fieldLines("doctor ", reflect.TypeFor[doctor.Report]())...)
 	testkit.CheckList(t, "../../api/json.txt", lines)
 }
 

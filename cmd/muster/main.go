@@ -27,15 +27,16 @@ func rootCommand() *cobra.Command {
 		SilenceErrors: true,
 		SilenceUsage:  true,
 	}
+	addVersionFlag(root)
 	root.AddGroup(
 		&cobra.Group{ID: "start", Title: "Start a job:"},
 		&cobra.Group{ID: "live", Title: "Act on a live job:"},
 		&cobra.Group{ID: "rank", Title: "Inside a job:"},
 	)
-	addCommands(root, "start", runCommand(), driveCommand(), serveCommand(), manifestCommand())
+	addCommands(root, "start", runCommand(), driveCommand(), serveCommand(), doctorCommand(), manifestCommand())
 	addCommands(root, "live", psCommand(), statusCommand(), stacksCommand(), debugCommand(), execCommand(), stopCommand())
 	addCommands(root, "rank", barrierCommand(), kvCommand(), benchCommand())
-	addCommands(root, "", versionCommand(), agentCommand(), attachCommand(), sidecarCommand())
+	addCommands(root, "", versionCommand(), agentCommand(), attachCommand(), sidecarCommand(), doctorRankCommand())
 	addDropIns(root)
 	return root
 }

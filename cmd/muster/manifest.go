@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net"
 	"os"
+	"slices"
 
 	"github.com/spf13/cobra"
 
@@ -39,11 +40,16 @@ func manifestCommand() *cobra.Command {
 // describe reads the muster command that the Pods are to run. Without --nodes there is a Pod for every --gpus
 // ranks, or else for each rank, and one for each spare.
 func describe(options *manifest.Options, args []string) error {
-	if len(args) == 0 || args[0] != "run" && args[0] != "drive" && args[0] != "serve" {
-		return errors.New("name the command for the Pods: run, drive or serve, with its arguments")
+	if len(args) == 0 || !slices.Contains([]string{"run", "drive", "serve", "doctor"}, args[0]) {
+		return errors.New("name the command for the Pods: run, drive, serve or doctor, with its arguments")
 	}
-	inner := &cobra.Command{}
-	f := newJobFlags(job.Mode(args[0]), inner)
+	inner, isDoctor := &cobra.Command{}, args[0] == "doctor"
+	var f *jobFlags
+	if isDoctor {
+		f, _ = newDoctorFlags(inner)
+	} else {
+		f = newJobFlags(job.Mode(args[0]), inner)
+	}
 	if err := inner.Flags().Parse(args[1:]); err != nil {
 		return err
 	}
@@ -52,7 +58,12 @@ func describe(options *manifest.Options, args []string) error {
 			return fmt.Errorf("--%s has no place in a manifest: Kubernetes starts the agents", name)
 		}
 	}
-	if inner.Flags().NArg() == 0 && f.Mode != job.Serve {
+	switch {
+	case isDoctor && inner.Flags().NArg() > 0:
+		return errors.New("doctor runs no program")
+	case isDoctor && !inner.Flags().Changed("start-timeout"): // Pods wait for their machines and their image
+		args = append(slices.Clone(args), "--start-timeout="+job.NewSpec(job.Run).StartTimeout.String())
+	case !isDoctor && inner.Flags().NArg() == 0 && f.Mode != job.Serve:
 		return errors.New("name a program to run")
 	}
 	perPod := max(options.GPUs, 1)

@@ -66,15 +66,17 @@ func newJobFlags(mode job.Mode, command *cobra.Command) *jobFlags {
 }
 
 // launch runs the job, and returns its status as an error.
-func (f *jobFlags) launch() error {
+func (f *jobFlags) launch() error { return f.launchWith(launch.Announcer(f.Spec)) }
+
+func (f *jobFlags) launchWith(conclude launch.Conclusion) error {
 	if f.secret == nil {
 		f.secret = launch.EnvSecret()
 	}
 	os.Unsetenv(proto.EnvSecret)
 	if f.hosts != nil {
-		return exit(ssh.Run(f.Spec, f.hosts, f.ssh))
+		return exit(ssh.Run(f.Spec, f.hosts, f.ssh, conclude))
 	}
-	return exit(launch.Main(f.Spec, f.secret))
+	return exit(launch.Main(f.Spec, f.secret, conclude))
 }
 
 func program(args []string) (job.Command, error) {

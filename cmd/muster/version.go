@@ -12,9 +12,29 @@ import (
 
 func versionCommand() *cobra.Command {
 	return &cobra.Command{Use: "version", Short: "Print the version and its commit", Args: cobra.NoArgs, Run: func(*cobra.Command, []string) {
-		build, _ := debug.ReadBuildInfo()
-		fmt.Printf("muster %s, protocol %d, %s %s/%s\n", describeBuild(build), wire.Version, runtime.Version(), runtime.GOOS, runtime.GOARCH)
+		fmt.Println(versionLine())
 	}}
+}
+
+// addVersionFlag does without cobra's own, whose text can be set only by a template: those make the binary much larger.
+func addVersionFlag(root *cobra.Command) {
+	asked := root.Flags().Bool("version", false, "print the version and its commit")
+	root.RunE = func(*cobra.Command, []string) error {
+		if !*asked {
+			return root.Help()
+		}
+		fmt.Println(versionLine())
+		return nil
+	}
+}
+
+func versionLine() string {
+	return fmt.Sprintf("muster %s, protocol %d, %s %s/%s", buildVersion(), wire.Version, runtime.Version(), runtime.GOOS, runtime.GOARCH)
+}
+
+func buildVersion() string {
+	build, _ := debug.ReadBuildInfo()
+	return describeBuild(build)
 }
 
 // describeBuild adds the commit where Go saw a checkout. Otherwise, as after `go install …@latest`, the version is a

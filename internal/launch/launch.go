@@ -43,7 +43,7 @@ type Options struct {
 	Orders <-chan job.Event
 	// Conclude gets the verdict, and the job's id if it came to have one. It is not called where another agent speaks
 	// for this one.
-	Conclude func(id string, v job.Verdict, console *output.Console)
+	Conclude Conclusion
 
 	Owner wire.Link // see agent.Config
 }

@@ -18,13 +18,23 @@ func Standalone(spec job.Spec, secret []byte) Options {
 	return Options{
 		Spec: spec, Secret: secret,
 		Stdout: os.Stdout, Stderr: os.Stderr, Traits: output.StdTraits(), Stdin: ownStdin, Signals: Signals(),
-		Conclude: func(id string, v job.Verdict, console *output.Console) { Announce(spec, id, v, console) },
+		Conclude: Announcer(spec),
 	}
 }
 
 // Main runs a job in a process of muster's own, and returns its exit status.
-func Main(spec job.Spec, secret []byte) int {
-	return Run(context.Background(), Standalone(spec, secret)).ExitCode
+func Main(spec job.Spec, secret []byte, conclude Conclusion) int {
+	options := Standalone(spec, secret)
+	options.Conclude = conclude
+	return Run(context.Background(), options).ExitCode
+}
+
+// A Conclusion tells the user how a job has ended.
+type Conclusion func(id string, v job.Verdict, console *output.Console)
+
+// Announcer is the usual Conclusion.
+func Announcer(spec job.Spec) Conclusion {
+	return func(id string, v job.Verdict, console *output.Console) { Announce(spec, id, v, console) }
 }
 
 // Announce prints a verdict, and writes it where --report says. Neither waits for the other, as either may block.

@@ -22,7 +22,7 @@ import (
 const DefaultCommand = "ssh -T -x -o BatchMode=yes -o ControlMaster=no"
 
 // Run runs a job on hosts, and returns its exit status. ssh is the shell command to reach one; empty for DefaultCommand.
-func Run(spec job.Spec, hosts []engine.Host, ssh string) int {
+func Run(spec job.Spec, hosts []engine.Host, ssh string, conclude launch.Conclusion) int {
 	setting, err := forwarded("SSH_", "XDG_RUNTIME_DIR=", "XDG_SESSION_", "DISPLAY=", "DBUS_", "KRB5CCNAME=")
 	setting.Env = slices.DeleteFunc(setting.Env, host.NamesOwnGPUs)
 	l := newLauncher(spec, setting)
@@ -51,7 +51,7 @@ func Run(spec job.Spec, hosts []engine.Host, ssh string) int {
 	}
 	keeper.Finish()
 	<-done
-	launch.Announce(spec, id, v, l.console)
+	conclude(id, v, l.console)
 	return v.ExitCode
 }
 
