@@ -5,6 +5,7 @@ import (
 
 	"github.com/muster/muster/internal/collective"
 	"github.com/muster/muster/internal/collective/reduce"
+	"github.com/muster/muster/internal/collective/world"
 )
 
 // AllReduce replaces data with the reduction of every member's data. All get the same bits, run after run.
@@ -72,16 +73,28 @@ func AllToAllUneven[T Element](ctx context.Context, g *Group, dst, src []T, dstC
 
 // Send sends data to a member, which must [Recv] it with the same tag, type and length. Messages with one tag arrive
 // in order. Send returns when data may be reused, which for a large message is not before its Recv has begun: two ranks
-// that swap large messages must Send and Recv on different goroutines, or in opposite orders.
+// that swap large messages must use [StartSend], or Send and Recv in opposite orders.
 func Send[T Element](ctx context.Context, g *Group, data []T, to, tag int) error {
-	return g.do(ctx, func(c *collective.Group) error {
+	return g.doIn(ctx, world.Sends(to, int64(tag)), func(c *collective.Group) error {
 		return c.Send(ctx, bytesOf(data), typeOf[T](), to, int64(tag))
 	})
 }
 
 // Recv fills data with the next message that a member sends with this tag.
 func Recv[T Element](ctx context.Context, g *Group, data []T, from, tag int) error {
-	return g.do(ctx, func(c *collective.Group) error {
+	return g.doIn(ctx, world.Receives(from, int64(tag)), func(c *collective.Group) error {
 		return c.Recv(ctx, bytesOf(data), typeOf[T](), from, int64(tag))
 	})
+}
+
+// RecvAny fills data with the next message that any member sends with this tag, and returns that member. Members may
+// leave while it waits: it fails when none is left that could send.
+func RecvAny[T Element](ctx context.Context, g *Group, data []T, tag int) (from int, err error) {
+	if g.ref.released.Load() {
+		return -1, ErrClosed
+	}
+	if err := g.group.StartRecvAny(ctx, bytesOf(data), typeOf[T](), int64(tag), &from).Wait(); err != nil {
+		return -1, g.explain(err)
+	}
+	return from, nil
 }

@@ -11,7 +11,7 @@ import (
 
 // Group is a named list of ranks that do collectives together. Its members must make the same collective calls in
 // the same order, one at a time. [Send], [Recv] and the calls of other groups may run beside those, on other
-// goroutines. All groups of a world share its links.
+// goroutines or as a [Request]. All groups of a world share its links.
 //
 // The ranks that calls take are positions in the group; those in errors are the world's. A call that fails on one
 // member fails on the others too, with the same cause, and so do the group's later calls. In a pool, that lasts until
@@ -111,10 +111,16 @@ func (g *Group) derive(part *world.Group) *Group {
 	return &Group{group: part, ref: g.ref}
 }
 
+// do makes a blocking collective call.
 func (g *Group) do(ctx context.Context, call func(*collective.Group) error) error {
+	return g.doIn(ctx, world.Collectives, call)
+}
+
+func (g *Group) doIn(ctx context.Context, queue world.Queue, call func(*collective.Group) error) error {
 	if g.ref.released.Load() {
 		return ErrClosed
 	}
+	g.group.Drain(ctx, queue)
 	opened, err := g.group.Open(ctx)
 	if err == nil {
 		err = call(opened)

@@ -29,6 +29,8 @@ type Group struct {
 	others   []*link
 	failure  atomic.Pointer[failure]
 
+	lastSender atomic.Int64 // of the latest message that RecvAny took
+
 	// The rest belongs to the collective in progress, whose epoch plus one is in busy.
 	busy         atomic.Uint64
 	epoch, calls uint64

@@ -44,26 +44,30 @@ func (g *Group) Send(ctx context.Context, data []byte, t reduce.Type, to int, ta
 func (g *Group) Recv(ctx context.Context, data []byte, t reduce.Type, from int, tag int64) error {
 	c := call{receiver: true}
 	return c.message(ctx, g, &arguments{verb: message, bytes: len(data), t: t, root: from}, tag, func(peer []*link) *Error {
-		for rest := data; ; {
-			c.header.Kind = frame.Message
-			payload, err := c.receive(peer, -1)
-			if err != nil {
+		return c.receiveMessage(peer, data)
+	})
+}
+
+func (c *call) receiveMessage(peer []*link, data []byte) *Error {
+	for rest := data; ; {
+		c.header.Kind = frame.Message
+		payload, err := c.receive(peer, -1)
+		if err != nil {
+			return err
+		}
+		chunk := copy(rest, payload)
+		peer[0].release()
+		rest = rest[chunk:]
+		if len(rest) == 0 {
+			return nil
+		}
+		if len(rest) > (window-1)*chunk {
+			c.header.Kind = frame.Credit
+			if err := c.send(peer[0], nil); err != nil {
 				return err
 			}
-			chunk := copy(rest, payload)
-			peer[0].release()
-			rest = rest[chunk:]
-			if len(rest) == 0 {
-				return nil
-			}
-			if len(rest) > (window-1)*chunk {
-				c.header.Kind = frame.Credit
-				if err := c.send(peer[0], nil); err != nil {
-					return err
-				}
-			}
 		}
-	})
+	}
 }
 
 // message runs body once no other call is sending, or receiving, with this peer and tag.

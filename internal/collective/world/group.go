@@ -115,6 +115,7 @@ func (w *World) register(groups []*Group) error {
 // Split is a collective. It returns the group of the members that gave this color, ordered by key and then by rank,
 // or nil if color is negative.
 func (g *Group) Split(ctx context.Context, name string, color, key int) (*Group, error) {
+	g.Drain(ctx, Collectives)
 	opened, err := g.Open(ctx)
 	if err != nil {
 		return nil, err

@@ -29,6 +29,7 @@ type World struct {
 	all      *Group
 	getenv   func(string) string
 	progress Throttle
+	requests requests
 	opening  chan struct{}  // holds a token while the endpoint is being opened
 	helpers  sync.WaitGroup // all end with the session
 	opened   int64          // how many endpoints this rank has had, counting ours; belongs to the token's holder
@@ -193,6 +194,7 @@ func (w *World) abort(task uint64, cause error) {
 // BeginTask says that this rank starts a pool's task. Its calls match only those of the same task, and groups that
 // had failed work again.
 func (w *World) BeginTask(number uint64) {
+	w.requests.abandon()
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	w.task, w.taskOver = number, false
@@ -222,5 +224,6 @@ func (w *World) Close() {
 		endpoint.Close()
 	}
 	w.Session.Close()
+	w.requests.abandon()
 	w.helpers.Wait()
 }
