@@ -13,6 +13,7 @@ import (
 	"time"
 	"unsafe"
 
+	"github.com/muster/muster/internal/collective"
 	"github.com/muster/muster/internal/collective/reduce"
 	"github.com/muster/muster/internal/collective/world"
 )
@@ -20,9 +21,16 @@ import (
 //export muster_run
 func muster_run(request *C.muster_call) *C.char {
 	c := (*call)(request)
+	if c.verb >= C.MUSTER_WAIT {
+		return c.follow()
+	}
 	g, err := byHandle(int(c.group))
 	if err != nil {
 		return encode(failure(err))
+	}
+	if c.request != 0 {
+		c.start(g)
+		return nil
 	}
 	if err := c.run(g); err != nil {
 		return encode(failure(g.World.Explain(err)))
@@ -35,39 +43,45 @@ func muster_run(request *C.muster_call) *C.char {
 type call C.muster_call
 
 func (c *call) run(group *world.Group) error {
+	if c.verb == C.MUSTER_SPLIT {
+		choice := elements[int](c.dst)
+		_, err := group.Split(c, string(elements[byte](c.src)), choice[0], choice[1])
+		return err
+	}
+	group.Drain(c, c.queue())
 	g, err := group.Open(c)
 	if err != nil {
 		return err
 	}
+	return c.perform(c, g)
+}
+
+func (c *call) perform(ctx context.Context, g *collective.Group) error {
 	dst, src := elements[byte](c.dst), elements[byte](c.src)
 	t, op, peer := reduce.Type(c.element), reduce.Op(c.op), int(c.peer)
 	switch c.verb {
 	case C.MUSTER_BARRIER:
-		return g.Barrier(c)
+		return g.Barrier(ctx)
 	case C.MUSTER_BROADCAST:
-		return g.Broadcast(c, dst, t, peer)
+		return g.Broadcast(ctx, dst, t, peer)
 	case C.MUSTER_REDUCE:
-		return g.Reduce(c, dst, t, op, peer)
+		return g.Reduce(ctx, dst, t, op, peer)
 	case C.MUSTER_ALL_REDUCE:
-		return g.AllReduce(c, dst, t, op)
+		return g.AllReduce(ctx, dst, t, op)
 	case C.MUSTER_ALL_GATHER:
-		return g.AllGather(c, dst, src, t)
+		return g.AllGather(ctx, dst, src, t)
 	case C.MUSTER_GATHER:
-		return g.Gather(c, dst, src, t, peer)
+		return g.Gather(ctx, dst, src, t, peer)
 	case C.MUSTER_SCATTER:
-		return g.Scatter(c, dst, src, t, peer)
+		return g.Scatter(ctx, dst, src, t, peer)
 	case C.MUSTER_REDUCE_SCATTER:
-		return g.ReduceScatter(c, dst, src, t, op)
+		return g.ReduceScatter(ctx, dst, src, t, op)
 	case C.MUSTER_ALL_TO_ALL:
-		return g.AllToAll(c, dst, src, t, elements[int](c.dst_counts), elements[int](c.src_counts))
-	case C.MUSTER_SPLIT:
-		choice := elements[int](c.dst)
-		_, err := group.Split(c, string(src), choice[0], choice[1])
-		return err
+		return g.AllToAll(ctx, dst, src, t, elements[int](c.dst_counts), elements[int](c.src_counts))
 	case C.MUSTER_SEND:
-		return g.Send(c, dst, t, peer, int64(c.tag))
+		return g.Send(ctx, dst, t, peer, int64(c.tag))
 	case C.MUSTER_RECV:
-		return g.Recv(c, dst, t, peer, int64(c.tag))
+		return g.Recv(ctx, dst, t, peer, int64(c.tag))
 	}
 	return fmt.Errorf("there is no verb %d", c.verb)
 }

@@ -21,6 +21,11 @@ enum muster_verb {
 	MUSTER_SPLIT, // dst has the color and the key, as int64_t, and src the name by which to look up the result
 	MUSTER_SEND,
 	MUSTER_RECV,
+	MUSTER_RECV_ANY, // src gets the sender, as int64_t; it can only be started
+
+	// These take the number of a started call as their tag, and no group.
+	MUSTER_WAIT, // gives its error, or JSON's null if it is still in progress after timeout, which may be 0
+	MUSTER_FREE, // forgets it, once it has ended; a wait for it then gives no error
 };
 
 typedef struct {
@@ -37,6 +42,9 @@ typedef struct muster_call {
 	muster_buffer dst, src;               // a call that has one buffer takes dst, even if it only reads it
 	muster_buffer dst_counts, src_counts; // of int64_t, or empty for equal blocks
 	double timeout;                       // in seconds; infinity for none
+
+	// If not 0, the call is only started, under this number. Its buffers must stay until it has ended.
+	int64_t request;
 
 	// If set, a call that lasts asks this now and then, and gives up once it is not 0.
 	int (*interrupted)(struct muster_call *);

@@ -76,8 +76,8 @@ static int locate(PyObject *object, muster_buffer *buffer, Py_buffer *view) {
 	return 1;
 }
 
-// run(verb, group, timeout, element, op, peer, tag, dst, src, dst_counts, src_counts) returns None or the error's JSON.
-// The arguments after timeout may be left off.
+// run(verb, group, timeout, element, op, peer, tag, dst, src, dst_counts, src_counts, request) returns None or the
+// error's JSON. The arguments after timeout may be left off.
 static PyObject *run(PyObject *self, PyObject *args) {
 	enum { BUFFERS = 4 };
 	python_call c = {.call.interrupted = run_signal_handlers};
@@ -86,8 +86,9 @@ static PyObject *run(PyObject *self, PyObject *args) {
 	PyObject *objects[BUFFERS] = {0}, *result = NULL;
 	Py_buffer views[BUFFERS];
 
-	int ok = PyArg_ParseTuple(args, "iid|iiiLOOOO", &call->verb, &call->group, &call->timeout, &call->element, &call->op,
-	                          &call->peer, &call->tag, &objects[0], &objects[1], &objects[2], &objects[3]);
+	int ok = PyArg_ParseTuple(args, "iid|iiiLOOOOL", &call->verb, &call->group, &call->timeout, &call->element, &call->op,
+	                          &call->peer, &call->tag, &objects[0], &objects[1], &objects[2], &objects[3],
+	                          &call->request);
 	int located = 0;
 	for (; ok && located < BUFFERS && objects[located]; located++) {
 		views[located].obj = NULL;

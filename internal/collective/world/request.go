@@ -7,6 +7,7 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/muster/muster/internal/collective"
 	"github.com/muster/muster/internal/collective/reduce"
@@ -75,10 +76,11 @@ type Request struct {
 type cancelable struct {
 	context.Context
 	canceled atomic.Bool
+	waiter   context.Context // of the goroutine that makes the call while it waits for it, or nil
 }
 
 func (c *cancelable) Err() error {
-	if c.canceled.Load() {
+	if c.canceled.Load() || c.waiter != nil && c.waiter.Err() != nil {
 		return context.Canceled
 	}
 	return c.Context.Err()
@@ -104,8 +106,17 @@ func (g *Group) Start(ctx context.Context, q Queue, call func(context.Context, *
 		return Failed(err)
 	}
 	go func() {
-		waitFor(ctx, after)
-		r.run()
+		for _, earlier := range after {
+			if earlier != nil {
+				select {
+				case <-earlier.done:
+				case <-ctx.Done(): // the call then fails the group, and the earlier ones with it
+				}
+			}
+		}
+		if !r.taken.Swap(true) {
+			r.run()
+		}
 	}()
 	return r
 }
@@ -122,7 +133,7 @@ func Failed(err error) *Request {
 // receive that was started first among those that fit it.
 func (g *Group) StartRecvAny(ctx context.Context, data []byte, t reduce.Type, tag int64, from *int) *Request {
 	earlier := g.World.requests.receivesWith(g, tag)
-	reserved := func(member int) bool { return !earlier[member].ended() }
+	reserved := func(member int) bool { return !earlier[member].Ended() }
 	return g.Start(ctx, Queue{kind: receivesFromAny, tag: tag}, func(ctx context.Context, c *collective.Group) (err error) {
 		*from, err = c.RecvAny(ctx, data, t, tag, reserved)
 		return err
@@ -142,17 +153,8 @@ func (g *Group) drain(ctx context.Context, q Queue) {
 	s.mu.Lock()
 	after := s.before(queueKey{g, q})
 	s.mu.Unlock()
-	waitFor(ctx, after)
-}
-
-func waitFor(ctx context.Context, requests [2]*Request) {
-	for _, r := range requests {
-		if r != nil {
-			select {
-			case <-r.done:
-			case <-ctx.Done():
-			}
-		}
+	for _, earlier := range after {
+		earlier.Await(ctx)
 	}
 }
 
@@ -161,30 +163,42 @@ func (r *Request) Done() <-chan struct{} { return r.done }
 
 // Wait returns the call's error once it has ended.
 func (r *Request) Wait() error {
-	r.RunIfDue()
+	r.RunIfDue(context.Background())
 	<-r.done
 	return r.err
 }
 
+// Await reports whether the call ended before ctx did, which need not have a Done channel.
+func (r *Request) Await(ctx context.Context) bool {
+	const poll = 20 * time.Millisecond
+	for !r.Ended() && ctx.Err() == nil {
+		select {
+		case <-r.done:
+		case <-ctx.Done():
+		case <-time.After(poll):
+		}
+	}
+	return r.Ended()
+}
+
 // RunIfDue makes the call here, if its turn has come and its goroutine has not begun it. Handing a small call to
-// another thread and back takes far longer than the call.
-func (r *Request) RunIfDue() {
+// another thread and back takes far longer than the call. The end of ctx then cancels it too.
+func (r *Request) RunIfDue(ctx context.Context) {
 	if r.taken.Load() {
 		return
 	}
 	s := &r.key.group.World.requests
 	s.mu.Lock()
-	due := r.after[0].ended() && r.after[1].ended()
+	due := r.after[0].Ended() && r.after[1].Ended()
 	s.mu.Unlock()
-	if due {
+	if due && !r.taken.Swap(true) {
+		r.ctx.waiter = ctx
 		r.run()
 	}
 }
 
-// Cancel has the call give up, as if its context had been cancelled.
-func (r *Request) Cancel() { r.ctx.canceled.Store(true) }
-
-func (r *Request) ended() bool {
+// Ended reports whether the call has ended. A nil request has.
+func (r *Request) Ended() bool {
 	if r == nil {
 		return true
 	}
@@ -197,9 +211,6 @@ func (r *Request) ended() bool {
 }
 
 func (r *Request) run() {
-	if r.taken.Swap(true) {
-		return
-	}
 	g := r.key.group
 	opened, err := g.Open(&r.ctx)
 	switch {
@@ -210,7 +221,7 @@ func (r *Request) run() {
 	default:
 		err = r.call(&r.ctx, opened)
 	}
-	r.err, r.call = err, nil
+	r.err, r.call, r.ctx.waiter = err, nil, nil
 	g.World.requests.remove(r)
 	close(r.done)
 }
@@ -274,7 +285,7 @@ func (s *requests) abandon() {
 	left := slices.Collect(maps.Keys(s.all))
 	s.mu.Unlock()
 	for _, r := range left {
-		r.Cancel()
+		r.ctx.canceled.Store(true)
 	}
 	for _, r := range left {
 		<-r.done
