@@ -72,7 +72,7 @@ func (c *call) send(l *link, payload []byte) *Error {
 // rest of pending are the links that it will read next. A negative length accepts any.
 func (c *call) receive(pending []*link, length int) ([]byte, *Error) {
 	l, stream := pending[0], &c.header.Stream
-	h, payload := l.take(stream, c.endpoint.spins())
+	h, payload := l.take(stream, c.spins())
 	for h == nil {
 		for _, l := range pending {
 			l.connect()

@@ -1,6 +1,9 @@
 package collective
 
 import (
+	"unsafe"
+
+	"github.com/muster/muster/internal/collective/cache"
 	"github.com/muster/muster/internal/collective/reduce"
 )
 
@@ -61,46 +64,77 @@ func (c *call) barrier(t *fullMesh) *Error {
 }
 
 // exchange sends the group's out[i] to position i and receives in[i] from it, then clears both. Where data flows one
-// way only, empty frames flow the other, to pace it.
+// way only, empty frames flow the other, to pace it. This rank's own out is copied to its in, which must be the same
+// memory or overlap no other block.
 func (c *call) exchange(t *fullMesh, pairs pairing) *Error {
 	g := c.group
-	defer clear(g.out[:len(t.links)])
-	defer clear(g.in[:len(t.links)])
-	for round := 0; ; round++ {
+	n := len(t.links)
+	err := c.exchangeRounds(t, g.out[:n], g.in[:n], pairs)
+	for i := range n {
+		g.out[i], g.in[i] = nil, nil
+	}
+	return err
+}
+
+func (c *call) exchangeRounds(t *fullMesh, out, in [][]byte, pairs pairing) *Error {
+	g, longest, incoming := c.group, 0, 0
+	for i := range in {
+		longest, incoming = max(longest, len(out[i]), len(in[i])), incoming+len(in[i])
+	}
+	own := out[t.me]
+	if unsafe.SliceData(own) == unsafe.SliceData(in[t.me]) {
+		own = nil
+	}
+	for round := 0; round == 0 || round*t.chunk < longest; round++ {
 		// due reports whether a frame goes the way of data in this round.
 		due := func(data, opposite []byte) bool {
 			return round == 0 && pairs == allPairs || len(data) > round*t.chunk || len(opposite) > (round+1)*t.chunk
 		}
-		sent := false
 		for k := 1; k < len(t.links); k++ {
-			if i := t.after(k); due(g.out[i], g.in[i]) {
-				sent = true
-				c.expect(g.out[i])
-				if err := c.send(t.links[i], piece(g.out[i], round, t.chunk)); err != nil {
+			if i := t.after(k); due(out[i], in[i]) {
+				c.expect(out[i])
+				if err := c.send(t.links[i], piece(out[i], round, t.chunk)); err != nil {
 					return err
 				}
 			}
 		}
-		g.pending = g.pending[:0]
-		for k, l := range t.others {
-			if i := t.position(k); due(g.in[i], g.out[i]) {
-				g.pending = append(g.pending, l)
+		// Here the frames are on their way, and what has just been sent is still in the cache.
+		deliver(piece(in[t.me], round, t.chunk), piece(own, round, t.chunk), incoming)
+		pending := t.others
+		if round > 0 || pairs != allPairs {
+			g.pending = g.pending[:0]
+			for k, l := range t.others {
+				if i := t.position(k); due(in[i], out[i]) {
+					g.pending = append(g.pending, l)
+				}
 			}
+			pending = g.pending
 		}
-		pending := g.pending
 		for k, l := range t.others {
 			if len(pending) > 0 && pending[0] == l {
-				in := g.in[t.position(k)]
-				c.expect(in)
-				if err := c.receiveInto(pending, piece(in, round, t.chunk)); err != nil {
+				block := in[t.position(k)]
+				c.expect(block)
+				dst := piece(block, round, t.chunk)
+				payload, err := c.receive(pending, len(dst))
+				if err != nil {
 					return err
 				}
+				deliver(dst, payload, incoming)
+				l.release()
 				pending = pending[1:]
 			}
 		}
-		if !sent && len(g.pending) == 0 {
-			return nil
-		}
+	}
+	return nil
+}
+
+// deliver copies a piece of a result of total bytes. A result that the cache cannot hold anyway goes around it.
+func deliver(dst, src []byte, total int) {
+	const uncached = 16 << 20
+	if total >= uncached {
+		cache.CopyAround(dst, src)
+	} else {
+		copy(dst, src)
 	}
 }
 

@@ -78,8 +78,11 @@ func (g *Group) AllGather(ctx context.Context, dst, src []byte, t reduce.Type) e
 	var c call
 	check := func() *Error { return c.checkBlocks(dst, src) }
 	return c.run(ctx, g, &arguments{verb: allGather, bytes: len(src), t: t}, check, func() *Error {
-		own := piece(dst, g.me, len(src))
-		copy(own, src)
+		own := src
+		if g.layout.hosts != nil || overlap(dst, src) {
+			own = piece(dst, g.me, len(src))
+			copy(own, src)
+		}
 		if g.layout.hosts != nil {
 			return c.allGatherAcrossHosts(dst, len(src))
 		}
@@ -100,7 +103,8 @@ func (g *Group) Gather(ctx context.Context, dst, src []byte, t reduce.Type, root
 			for i := range g.ranks {
 				g.in[i] = piece(dst, i, len(src))
 			}
-			copy(g.in[root], src)
+			copy(g.in[root], src) // first, since it may lie in another rank's block
+			g.out[root] = nil
 		}
 		return c.exchange(g.layout.all, g.layout.pairing())
 	})
@@ -116,6 +120,7 @@ func (g *Group) Scatter(ctx context.Context, dst, src []byte, t reduce.Type, roo
 			for i := range g.ranks {
 				g.out[i] = piece(src, i, len(dst))
 			}
+			g.in[root] = nil // it comes last, since it may lie in another rank's block
 		}
 		err := c.exchange(g.layout.all, g.layout.pairing())
 		if err == nil && g.me == root {
@@ -164,7 +169,6 @@ func (g *Group) AllToAll(ctx context.Context, dst, src []byte, t reduce.Type, ds
 			g.in[i], g.out[i] = in[:c.blockSize(dst, dstCounts, i)], out[:c.blockSize(src, srcCounts, i)]
 			in, out = in[len(g.in[i]):], out[len(g.out[i]):]
 		}
-		copy(g.in[g.me], g.out[g.me])
 		return c.exchange(g.layout.all, allPairs)
 	})
 }

@@ -8,6 +8,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/muster/muster/internal/collective/tcp"
 )
 
 const (
@@ -18,12 +20,13 @@ const (
 	reportAfter    = time.Second
 )
 
-// spins is how often to look for a frame before giving up the CPU: a few microseconds' worth.
-func (e *Endpoint) spins() int {
-	if e.oversubscribed.Load() {
+// spins is how often to look for a frame before giving up the CPU: a few microseconds' worth, and as long again as the
+// peer may take to copy one of this call's frames.
+func (c *call) spins() int {
+	if c.endpoint.oversubscribed.Load() {
 		return 0
 	}
-	return 1024
+	return 1024 + int(min(c.header.Bytes, tcp.MaxPayload))/32
 }
 
 // await returns once ready does, or with the reason why it never will.

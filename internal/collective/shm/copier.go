@@ -1,6 +1,10 @@
 package shm
 
-import "time"
+import (
+	"time"
+
+	"github.com/muster/muster/internal/collective/cache"
+)
 
 // A copier puts payloads into the ring, through the cache or around it. If the reader shares a cache with this CPU,
 // going through is twice as fast. If it is on another die or socket, each line must first be taken back from it, and
@@ -20,7 +24,7 @@ const (
 )
 
 func (c *copier) copy(room, payload []byte) {
-	if !canBypassCache || len(payload) < worthChoosing {
+	if len(payload) < worthChoosing || !cache.CanBypass() {
 		copy(room, payload)
 		return
 	}
@@ -52,10 +56,9 @@ func timed(room, payload []byte, bypass bool) float64 {
 }
 
 func transfer(room, payload []byte, bypass bool) {
-	done := 0
 	if bypass {
-		done = len(payload) &^ (line - 1)
-		copyBypassingCache(&room[0], &payload[0], done)
+		cache.CopyAround(room, payload)
+	} else {
+		copy(room, payload)
 	}
-	copy(room[done:], payload[done:])
 }

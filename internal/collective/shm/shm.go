@@ -1,8 +1,12 @@
 // Package shm carries frames between two processes through memory that both have mapped.
 //
-// Each direction is a queue with one writer and one reader: a ring of slots, one cache line each, and a ring of bytes
-// for the payloads that do not fit in a slot. A slot's sequence number publishes it, so an empty frame costs one
-// cache miss. The reader's progress is read only when the queue seems full.
+// Each direction is a queue with one writer and one reader: a ring of slots, and a ring of bytes. A slot's sequence
+// number publishes it, so a payload that fits in the slot comes with it. The reader's progress is read
+// only when the queue seems full.
+//
+// A larger payload goes in a swap buffer if the writer holds one, and else in the ring. There are two of those, and each
+// passes to the side that reads it. Where both sides send, each thus writes to the lines that it has just read, which
+// are in its cache already. Lines of the ring must first be taken back from the reader.
 //
 // A Unix socket stays open beside the memory. A byte on it wakes a side that said it would sleep, and its end is how
 // one side learns that the other is gone.
@@ -16,11 +20,12 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/muster/muster/internal/collective/cache"
 	"github.com/muster/muster/internal/collective/frame"
 )
 
 const (
-	line     = 64
+	line     = cache.Line
 	apart    = 2 * line // CPUs fetch lines in pairs
 	page     = 4096
 	numSlots = 128
@@ -28,16 +33,37 @@ const (
 	ringFrames = 4
 )
 
+// A slot is a pair of lines.
 type slot struct {
 	sequence atomic.Uint32 // 1 for the first frame
-	length   uint32
+	length   uint32        // of the payload, plus its place times placeUnit
 	header   frame.Header
 	inline   [inlineSize]byte
 }
 
-const inlineSize = line - 8 - frame.HeaderSize
+const inlineSize = apart - 8 - frame.HeaderSize
 
-// control is the start of one direction's memory; the payloads' ring follows it.
+func (s *slot) raw() []byte { return (*[apart]byte)(unsafe.Pointer(s))[:] }
+
+// A place is where a payload lies.
+type place uint32
+
+const (
+	inSlot place = iota
+	inRing
+	inSwap // the first of the two
+
+	placeUnit = 1 << 30
+)
+
+// A swap is one side's view of a swap buffer. It holds the buffer while it has received it more often than sent it.
+type swap struct {
+	memory   []byte
+	received atomic.Uint32
+	sent     uint32
+}
+
+// control is the start of one direction's memory; the payloads' ring and one swap buffer follow it.
 type control struct {
 	slots       [numSlots]slot
 	released    atomic.Uint64 // the reader's position
@@ -66,37 +92,38 @@ type queue struct {
 	at   position
 }
 
-// place returns where the next frame's payload of n bytes lies, and the position after that frame. Both sides work
-// it out alike. A payload is never split: it skips the ring's end instead.
-func (q *queue) place(s *slot, n uint32) ([]byte, position) {
-	if n <= uint32(inlineSize) {
-		return s.inline[:n], q.at.next()
-	}
+// inRing returns where the next frame's payload of n bytes lies, and the position after that frame. Both sides work
+// it out alike. A payload is never split: it skips the ring's end instead. It has its pages to itself, since a CPU
+// reads ahead to the end of a page, and would take from the writer the lines that it is about to fill.
+func (q *queue) inRing(n uint32) ([]byte, position) {
 	size, start := uint32(len(q.ring)), q.at.bytes
 	offset := start & (size - 1)
 	if offset+n > size {
 		start, offset = start+size-offset, 0
 	}
-	return q.ring[offset : offset+n], position{q.at.frames + 1, start + (n+line-1)&^(line-1)}
+	return q.ring[offset : offset+n], position{q.at.frames + 1, start + (n+page-1)&^(page-1)}
 }
 
 // Conn is a frame.Conn.
 type Conn struct {
 	memory []byte
 	socket int
+	swaps  [2]swap
 
 	out      queue
 	released position // the last that was seen of out.released
 	copier   copier
 
-	in      queue
-	peeked  position // where Release moves to
-	hungUp  bool
-	wakeUps [64]byte // not on the stack, from which the race detector would move it to the heap
+	in        queue
+	peeked    position // where Release moves to
+	peekedIn  place
+	published position // the last that was stored in in.released
+	hungUp    bool
+	wakeUps   [64]byte // not on the stack, from which the race detector would move it to the heap
 }
 
-// queueSize is one direction's memory for payloads of up to maxPayload bytes, which is a power of two.
-func queueSize(maxPayload int) int { return controlSize + ringFrames*maxPayload }
+// queueSize is one direction's memory for payloads of up to maxPayload bytes, a power of two and at least a page.
+func queueSize(maxPayload int) int { return controlSize + (ringFrames+1)*maxPayload }
 
 // New maps memory that Create made. It takes over socket, unless it fails. One side must be first and the other not.
 func New(memory, socket int, first bool, maxPayload int) (*Conn, error) {
@@ -112,20 +139,31 @@ func New(memory, socket int, first bool, maxPayload int) (*Conn, error) {
 	if err != nil {
 		return nil, err
 	}
-	view := func(b []byte) queue { return queue{control: (*control)(unsafe.Pointer(&b[0])), ring: b[controlSize:]} }
-	c := &Conn{memory: mapped, socket: socket, out: view(mapped[:half]), in: view(mapped[half:])}
-	if !first {
-		c.out, c.in = c.in, c.out
+	c := &Conn{memory: mapped, socket: socket}
+	view := func(i int) queue {
+		b := mapped[i*half:][:half]
+		c.swaps[i].memory = b[half-maxPayload:]
+		return queue{control: (*control)(unsafe.Pointer(&b[0])), ring: b[controlSize : half-maxPayload]}
 	}
+	own := 1
+	if first {
+		own = 0
+	}
+	c.out, c.in = view(own), view(1-own)
+	c.swaps[own].received.Store(1)
 	return c, nil
 }
 
 func (c *Conn) Write(h *frame.Header, payload []byte) bool {
-	q := &c.out
+	q, n := &c.out, len(payload)
 	s := &q.slots[q.at.frames%numSlots]
-	room, next := []byte(nil), q.at.next()
-	if len(payload) > 0 { // a barrier is short enough for this call to show
-		room, next = q.place(s, uint32(len(payload)))
+	room, next, where := s.inline[:], q.at.next(), inSlot
+	if n > inlineSize {
+		if where = c.choose(); where == inRing {
+			room, next = q.inRing(uint32(n))
+		} else {
+			room = c.swaps[where-inSwap].memory
+		}
 	}
 	if !c.fits(next) {
 		c.released = unpack(q.released.Load())
@@ -133,18 +171,35 @@ func (c *Conn) Write(h *frame.Header, payload []byte) bool {
 			return false
 		}
 	}
-	if len(payload) > 0 {
-		c.copier.copy(room, payload)
+	if n > 0 {
+		c.copier.copy(room[:n], payload)
 	}
-	s.length, s.header = uint32(len(payload)), *h
+	s.length, s.header = uint32(where)*placeUnit+uint32(n), *h
 	s.sequence.Store(next.frames)
 	q.at = next
-	// Own the slot after next early. The reader is about to poll the next one, and would only take that back.
-	prefetchForWriting(&q.slots[(next.frames+1)%numSlots])
 	if q.readerWaits.Load() {
 		c.wake(&q.readerWaits)
 	}
+	if where >= inSwap {
+		c.swaps[where-inSwap].sent++
+	}
+	// Own the slot after next early. The reader is about to poll the next one, and would only take that back.
+	ahead := q.slots[(next.frames+1)%numSlots].raw()
+	if where != inSlot {
+		n = 0
+	}
+	cache.Own(ahead[:apart-inlineSize+n])
 	return true
+}
+
+// choose returns the place for a payload that is too large for a slot.
+func (c *Conn) choose() place {
+	for i := range c.swaps {
+		if s := &c.swaps[i]; s.received.Load() != s.sent {
+			return inSwap + place(i)
+		}
+	}
+	return inRing
 }
 
 func (c *Conn) fits(next position) bool {
@@ -163,11 +218,18 @@ func (c *Conn) Peek() (*frame.Header, []byte, error) {
 		return nil, nil, nil
 	}
 	var payload []byte
-	c.peeked = q.at.next()
-	if length := s.length; length > uint32(len(q.ring)/ringFrames) {
+	length := s.length
+	n, where := length%placeUnit, place(length/placeUnit)
+	c.peeked, c.peekedIn = q.at.next(), where
+	switch {
+	case n > uint32(len(q.ring)/ringFrames) || where == inSlot && n > uint32(inlineSize):
 		return nil, nil, frame.ErrCorrupt
-	} else if length > 0 {
-		payload, c.peeked = q.place(s, length)
+	case where == inSlot:
+		payload = s.inline[:n]
+	case where == inRing:
+		payload, c.peeked = q.inRing(n)
+	default:
+		payload = c.swaps[where-inSwap].memory[:n]
 	}
 	return &s.header, payload, nil
 }
@@ -175,6 +237,14 @@ func (c *Conn) Peek() (*frame.Header, []byte, error) {
 func (c *Conn) Release() {
 	q := &c.in
 	q.at = c.peeked
+	if c.peekedIn >= inSwap {
+		c.swaps[c.peekedIn-inSwap].received.Add(1)
+	}
+	// Up to a quarter of the queue may go untold: a frame takes at most half, with the end of the ring that it skips.
+	if q.at.frames-c.published.frames < numSlots/4 && q.at.bytes-c.published.bytes < uint32(len(q.ring)/4) {
+		return
+	}
+	c.published = q.at
 	q.released.Store(q.at.pack())
 	if q.writerWaits.Load() {
 		c.wake(&q.writerWaits)

@@ -1,0 +1,25 @@
+// Package cache tells the CPU what is about to happen to memory that two cores share. Nothing here changes a result.
+package cache
+
+import "unsafe"
+
+// Line is the unit in which memory moves between cores.
+const Line = 64
+
+// Own starts taking data's lines from the cores that have read them, so that a later write need not wait for that.
+func Own(data []byte) { own(unsafe.SliceData(data), len(data)) }
+
+// CopyAround is copy for buffers that do not overlap. Where CanBypass, it writes to main memory, without first reading
+// dst into the cache. Assembly cannot be preempted, so callers pass pieces of bounded size.
+func CopyAround(dst, src []byte) {
+	n := min(len(dst), len(src))
+	head := int(-uintptr(unsafe.Pointer(unsafe.SliceData(dst))) % Line)
+	if !CanBypass() || n < head+Line {
+		copy(dst, src)
+		return
+	}
+	tail := head + (n-head)&^(Line-1)
+	copy(dst[:head], src)
+	copyLinesAround(&dst[head], &src[head], tail-head)
+	copy(dst[tail:], src[tail:])
+}

@@ -1,0 +1,24 @@
+package cache
+
+import (
+	"bytes"
+	"math/rand/v2"
+	"testing"
+)
+
+func TestCopyAroundIsCopyAtAnyAlignmentAndLength(t *testing.T) {
+	source := make([]byte, 6*Line)
+	_, _ = rand.NewChaCha8([32]byte{}).Read(source)
+	for offset := range Line {
+		for n := range 4 * Line {
+			got, want := make([]byte, len(source)), make([]byte, len(source))
+			room, src := n+offset%3, source[n%7:][:n+offset%2]
+			CopyAround(got[offset:][:room], src)
+			copy(want[offset:][:room], src)
+			Own(got[offset:][:n])
+			if !bytes.Equal(got, want) {
+				t.Fatalf("%d bytes were copied wrongly into %d at offset %d", len(src), room, offset)
+			}
+		}
+	}
+}
