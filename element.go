@@ -1,7 +1,6 @@
 package muster
 
 import (
-	"reflect"
 	"unsafe"
 
 	"github.com/muster/muster/internal/collective/reduce"
@@ -47,21 +46,26 @@ const (
 // String is the name that Python and error messages have for op, such as "sum".
 func (op Op) String() string { return reduce.Op(op).String() }
 
-var typeOfKind = [...]reduce.Type{
-	reflect.Int8: reduce.Int8, reflect.Int16: reduce.Int16, reflect.Int32: reduce.Int32, reflect.Int64: reduce.Int64,
-	reflect.Uint8: reduce.Uint8, reflect.Uint16: reduce.Uint16, reflect.Uint32: reduce.Uint32, reflect.Uint64: reduce.Uint64,
-	reflect.Int: reduce.Int64, reflect.Uint: reduce.Uint64, // on every platform that muster runs on
-	reflect.Float32: reduce.Float32, reflect.Float64: reduce.Float64,
-}
-
+// typeOf asks only what the compiler can answer, but for the types that share uint16's representation.
 func typeOf[T Element]() reduce.Type {
-	switch any((*T)(nil)).(type) {
-	case *Float16:
-		return reduce.Float16
-	case *BFloat16:
-		return reduce.BFloat16
+	one := T(1)
+	size, float, signed := unsafe.Sizeof(one), one/2 != 0, -one < 0
+	switch {
+	case float && size == 4:
+		return reduce.Float32
+	case float:
+		return reduce.Float64
+	case signed:
+		return [...]reduce.Type{1: reduce.Int8, 2: reduce.Int16, 4: reduce.Int32, 8: reduce.Int64}[size]
+	case size == 2:
+		switch any(one).(type) {
+		case Float16:
+			return reduce.Float16
+		case BFloat16:
+			return reduce.BFloat16
+		}
 	}
-	return typeOfKind[reflect.TypeFor[T]().Kind()]
+	return [...]reduce.Type{1: reduce.Uint8, 2: reduce.Uint16, 4: reduce.Uint32, 8: reduce.Uint64}[size]
 }
 
 func bytesOf[T Element](data []T) []byte {
