@@ -72,6 +72,7 @@ bench: build $(VENV)/.ready
 	@go run ./bench/gopool
 	@$(VENV)/bin/python bench/collectives.py
 	@$(VENV)/bin/python bench/python_collectives.py
+	@go run ./bench/connect
 	@$(VENV)/bin/python bench/store.py
 	@$(VENV)/bin/python bench/recovery.py
 	@go run ./bench/scale

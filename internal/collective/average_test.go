@@ -177,7 +177,7 @@ func TestAveragesOfManyRanks(t *testing.T) {
 	r := rand.New(rand.NewPCG(1, 1))
 	for typ := range reduce.Float64 + 1 {
 		for _, n := range []int{255, 256, 1025} {
-			inputs, oneHost := extremeInputs(r, typ, n, 16), make([]string, n)
+			inputs, oneHost := extremeInputs(r, typ, n, 16), placement{make([]string, n), maxMeshed}
 			wideType, growth := typ.Wide()
 			var wide [][]byte
 			for rank, input := range inputs {

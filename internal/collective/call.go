@@ -115,6 +115,7 @@ func (c *call) fail(err *Error) error {
 			if err.Reason != Closed { // the others see the links close
 				message := control{Call: c.number, Error: c.forPeers(err)}
 				c.endpoint.sendControl(g.others, &c.header.Stream, frame.Failure, message)
+				c.linkToLeader()
 			}
 			if err.OtherGroup != 0 {
 				c.failBothGroups(err)

@@ -19,6 +19,9 @@
 // the inputs and on which ranks share a host. A group that spans hosts works within each host, then among the leaders,
 // so that data crosses the network once per host, and a rank reads from the store only the addresses that it dials.
 //
+// Where a host has more than 16 of a group's ranks, each host's ranks form a tree instead of a full mesh, so that the
+// links grow only as the ranks do. A reduction then combines each rank's data with its subtrees' results, in rank order.
+//
 // Whatever the operation, a collective's first frames follow the same pattern, and each frame describes its call.
 // Calls that differ therefore meet and fail rather than wait for each other, and no rank finishes a collective before
 // all have begun it. Ranks that give one name to different lists of members find out from their unexpected

@@ -46,8 +46,9 @@ type Config struct {
 	// OnFinish, if set, is called at the end of each call that succeeds, on its goroutine.
 	OnFinish func()
 
-	// Tests set these to simulate several hosts.
+	// Tests set these to simulate several hosts, or large ones.
 	namespace string
+	maxMeshed int
 	cpus      *big.Int
 }
 

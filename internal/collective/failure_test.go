@@ -15,6 +15,7 @@ import (
 	"time"
 
 	"github.com/muster/muster/internal/collective/reduce"
+	"github.com/muster/muster/internal/job"
 )
 
 func TestMismatchesShowBothSides(t *testing.T) {
@@ -140,12 +141,18 @@ func TestLongWaitsAndDeadlinesNameWhoIsMissing(t *testing.T) {
 		t.Parallel()
 		// In the mixed network, neither of the absent is a leader, and rank 5 is on a host of its own.
 		w, absent := planWorld(t, 6, n), []int{3, 4}
+		knownTo := func(rank int) []int {
+			if n.name == oneTree.name && rank == 5 { // it hears only from its parent, which is rank 4
+				return []int{4}
+			}
+			return absent
+		}
 		reports := onWait(w)
 		ctx := expiring{context.Background(), make(chan struct{})}
 		go func() {
 			defer close(ctx.done)
 			for _, rank := range []int{0, 1, 2, 5} {
-				for report := ""; report != `Barrier in group "world"[3 4]` && w.ctx.Err() == nil; {
+				for report := ""; report != fmt.Sprint(`Barrier in group "world"`, knownTo(rank)) && w.ctx.Err() == nil; {
 					select {
 					case report = <-reports[rank]:
 					case <-w.ctx.Done():
@@ -165,7 +172,7 @@ func TestLongWaitsAndDeadlinesNameWhoIsMissing(t *testing.T) {
 			if last := <-reports[rank]; last != "[]" {
 				return fmt.Errorf("the wait ended with the report %q", last)
 			}
-			return expect(err, Timeout, absent, "waiting for ranks 3-4")
+			return expect(err, Timeout, knownTo(rank), "waiting for "+job.RankSet(knownTo(rank)).Named())
 		})
 	})
 }

@@ -70,6 +70,12 @@ var (
 	}}
 	// The hosts differ in size, and their ranks are not consecutive.
 	mixed = network{"mixed", func(c *Config) { place(c, "aabbacbaa") }}
+	// These take three ranks on a host for many, and give a rank two children.
+	oneTree = network{"tree", func(c *Config) { c.maxMeshed = 2 }}
+	trees   = network{"trees", func(c *Config) {
+		c.maxMeshed = 2
+		place(c, "aabaacbaa")
+	}}
 )
 
 // place puts the ranks on pretended hosts, of which there is a letter for each rank.
@@ -81,7 +87,7 @@ func place(c *Config, hosts string) {
 }
 
 func onEachNetwork(t *testing.T, test func(*testing.T, network)) {
-	for _, n := range []network{sharedMemory, plainTCP, encrypted, mixed} {
+	for _, n := range []network{sharedMemory, plainTCP, encrypted, mixed, oneTree, trees} {
 		t.Run(n.name, func(t *testing.T) { test(t, n) })
 	}
 }

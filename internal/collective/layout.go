@@ -20,11 +20,12 @@ type fullMesh struct {
 // those members that it talks to.
 type layout struct {
 	all *fullMesh
-	// These are nil where all is good enough: on one host, or with one rank on each.
+	// These are nil where all is good enough: on one host with few ranks, or with one rank on each.
 	hosts   [][]int // the positions in the group of each host's ranks, its leader first
 	ownHost int     // this rank's host
 	local   *fullMesh
 	leaders *fullMesh // nil too unless this rank is one
+	tree    *tree     // if any host has many ranks, it replaces local, whose links are then made only on demand
 }
 
 func (g *Group) newLayout() *layout {
@@ -44,12 +45,17 @@ func (g *Group) newLayout() *layout {
 	if len(hosts) < len(g.ranks) {
 		l.all.chunk = g.endpoint.localChunk
 	}
-	if 1 < len(hosts) && len(hosts) < len(g.ranks) {
+	meshed := cmp.Or(g.endpoint.config.maxMeshed, maxMeshed)
+	inTrees := slices.ContainsFunc(hosts, func(members []int) bool { return len(members) > meshed })
+	if inTrees || 1 < len(hosts) && len(hosts) < len(g.ranks) {
 		l.hosts, l.ownHost = hosts, index[hostOf[g.ranks[g.me]]]
 		l.local = g.newFullMesh(hosts[l.ownHost])
 		l.local.chunk = g.endpoint.localChunk
 		if l.local.me == 0 {
 			l.leaders = g.newFullMesh(leaders)
+		}
+		if inTrees {
+			l.tree = newTree(l.local, min(maxChildren, meshed))
 		}
 	}
 	return l
@@ -72,7 +78,7 @@ func (c *call) connect() *Error {
 	return c.connectMeshes()
 }
 
-// connectMeshes starts making the links of this rank's full meshes all at once, and waits for their addresses.
+// connectMeshes starts making the links of this rank's full meshes or tree all at once, and waits for their addresses.
 func (c *call) connectMeshes() *Error {
 	g := c.group
 	g.layout, g.out, g.in = g.newLayout(), make([][]byte, len(g.ranks)), make([][]byte, len(g.ranks))
@@ -80,7 +86,11 @@ func (c *call) connectMeshes() *Error {
 	if g.layout.leaders != nil {
 		c.pendingNext = g.layout.leaders.others
 	}
-	c.pending = slices.Concat(own.others, c.pendingNext)
+	neighbours := own.others
+	if g.layout.tree != nil {
+		neighbours = g.layout.tree.neighbours
+	}
+	c.pending = slices.Concat(neighbours, c.pendingNext)
 	for _, l := range c.pending {
 		l.connect()
 	}
@@ -91,9 +101,9 @@ func (c *call) connectMeshes() *Error {
 	}); err != nil {
 		return err
 	}
-	// Only shared memory needs the smaller frames.
+	// Only shared memory needs the smaller frames. In a tree, a rank does not know whether the others share any.
 	sharesMemory := func(l *link) bool { return l.address.Load().Socket != "" }
-	if g.endpoint.address.Socket == "" && !slices.ContainsFunc(own.others, sharesMemory) {
+	if g.layout.tree == nil && g.endpoint.address.Socket == "" && !slices.ContainsFunc(own.others, sharesMemory) {
 		own.chunk = tcp.MaxPayload
 	}
 	c.pendingNext, g.connected = nil, true

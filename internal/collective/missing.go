@@ -17,6 +17,8 @@ func (c *call) missing() (ranks []int) {
 	}
 	switch layout := c.group.layout; {
 	case layout == nil: // the call failed before it needed anyone
+	case layout.tree != nil && layout.leaders == nil: // only the parent hears of other subtrees
+		ranks = append(c.missingAmong(c.pending), c.missingReportedBy(layout.tree.parent[0])...)
 	case layout.local != nil && layout.leaders == nil: // only the leader hears of other hosts
 		ranks = append(c.missingAmong(c.pending), c.missingReportedBy(layout.local.links[0])...)
 	default:
@@ -52,22 +54,38 @@ func (c *call) missingReportedBy(l *link) []int {
 	})
 }
 
-// missingSent is what a waiting call last said to the ranks of its own full mesh, and to the other leaders.
-type missingSent struct{ mesh, leaders []int }
+// missingSent is what a waiting call last said to the ranks of its own full mesh or its children, to its parent, and to
+// the other leaders.
+type missingSent struct{ local, parent, leaders []int }
 
 // sendMissing brings the others up to date with who is missing, which is nobody once the wait is over.
 func (c *call) sendMissing(t *missingSent, over bool) {
 	layout := c.group.layout
-	update := func(to *fullMesh, last *[]int, pending []*link) {
-		var missing []int
-		if !over {
-			missing = c.missingAmong(pending)
+	update := func(to []*link, last *[]int, missing []int) {
+		if over {
+			missing = nil
 		}
-		if to != nil && !slices.Equal(missing, *last) {
+		if !slices.Equal(missing, *last) {
 			*last = missing
-			c.endpoint.sendControl(to.others, &c.header.Stream, frame.Waiting, control{Missing: missing})
+			c.endpoint.sendControl(to, &c.header.Stream, frame.Waiting, control{Missing: missing})
 		}
 	}
-	update(cmp.Or(layout.local, layout.all), &t.mesh, slices.Concat(c.pending, c.pendingNext))
-	update(layout.leaders, &t.leaders, c.pending) // without pendingNext, or two leaders would echo each other
+	if tree := layout.tree; tree == nil {
+		update(cmp.Or(layout.local, layout.all).others, &t.local, c.missingAmong(slices.Concat(c.pending, c.pendingNext)))
+	} else {
+		update(tree.children, &t.local, c.missing())
+		update(tree.parent, &t.parent, c.missingBelow(tree))
+	}
+	if layout.leaders != nil {
+		// Without pendingNext, or two leaders would echo each other.
+		update(layout.leaders.others, &t.leaders, c.missingAmong(c.pending))
+	}
+}
+
+// missingBelow leaves out what the parent has said, or the two would echo each other.
+func (c *call) missingBelow(t *tree) []int {
+	if c.blockedOn != nil && !slices.Contains(t.children, c.blockedOn) {
+		return nil
+	}
+	return c.missingAmong(slices.DeleteFunc(slices.Clone(c.pending), func(l *link) bool { return !slices.Contains(t.children, l) }))
 }

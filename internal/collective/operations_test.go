@@ -2,6 +2,7 @@ package collective
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -29,35 +30,44 @@ func noise(r *rand.Rand, n int) []byte {
 	return append([]byte{0}, bytes.Repeat(pattern, n/4099+1)[:n]...)[1:]
 }
 
-// serially reduces in the promised order: within each host by rank, then the hosts by their first ranks.
-func serially(inputs [][]byte, hosts []string, t reduce.Type, op reduce.Op) []byte {
-	fold := func(sofar, next []byte) []byte {
-		if sofar == nil {
-			return append([]byte{}, next...)
+// A placement is what the order of a reduction depends on.
+type placement struct {
+	hosts     []string
+	maxMeshed int
+}
+
+// serially reduces in the promised order: within each host by rank or by subtree, then the hosts by their first ranks.
+func serially(inputs [][]byte, p placement, t reduce.Type, op reduce.Op) []byte {
+	var fold func(inputs [][]byte, fanOut int) []byte
+	fold = func(inputs [][]byte, fanOut int) []byte {
+		sofar := append([]byte{}, inputs[0]...)
+		for subtree := range slices.Chunk(inputs[1:], max(1, pieces(len(inputs)-1, fanOut))) {
+			reduce.Combine(t, op, sofar, sofar, fold(subtree, fanOut))
 		}
-		reduce.Combine(t, op, sofar, sofar, next)
 		return sofar
 	}
-	var total []byte
-	for leader, host := range hosts {
-		if slices.Index(hosts, host) == leader {
-			var local []byte
-			for rank := range hosts {
-				if hosts[rank] == host {
-					local = fold(local, inputs[rank])
-				}
-			}
-			total = fold(total, local)
+	byHost, fanOut := map[string][][]byte{}, len(inputs)
+	for rank, host := range p.hosts {
+		byHost[host] = append(byHost[host], inputs[rank])
+		if len(byHost[host]) > p.maxMeshed {
+			fanOut = min(maxChildren, p.maxMeshed)
 		}
 	}
+	var partial [][]byte
+	for leader, host := range p.hosts {
+		if slices.Index(p.hosts, host) == leader {
+			partial = append(partial, fold(byHost[host], fanOut))
+		}
+	}
+	total := fold(partial, len(partial))
 	if op == reduce.Average {
 		reduce.Divide(t, total, len(inputs))
 	}
 	return total
 }
 
-func newTrial(r *rand.Rand, verb, maxBytes int, hosts []string) trial {
-	n := len(hosts)
+func newTrial(r *rand.Rand, verb, maxBytes int, hosts placement) trial {
+	n := len(hosts.hosts)
 	t, op, root := reduce.Type(r.IntN(int(reduce.Float64)+1)), reduce.Op(r.IntN(int(reduce.Average)+1)), r.IntN(n)
 	if r.IntN(2) == 0 {
 		t, op = reduce.Float32, reduce.Sum // where the order matters most
@@ -205,11 +215,12 @@ func (tr trial) check(ctx context.Context, g *Group) error {
 	return nil
 }
 
-func (w *world) hosts(ranks []int) (hosts []string) {
+func (w *world) hosts(ranks []int) (p placement) {
 	for _, rank := range ranks {
-		hosts = append(hosts, w.endpoints[rank].config.Hosts[rank])
+		config := w.endpoints[rank].config
+		p = placement{append(p.hosts, config.Hosts[rank]), cmp.Or(config.maxMeshed, maxMeshed)}
 	}
-	return hosts
+	return p
 }
 
 // checkAll runs the trials one after another with no pause, so that ranks get ahead of each other.
@@ -222,7 +233,7 @@ func checkAll(ctx context.Context, g *Group, trials []trial) error {
 	return nil
 }
 
-func randomTrials(r *rand.Rand, hosts []string, sizes ...int) (trials []trial) {
+func randomTrials(r *rand.Rand, hosts placement, sizes ...int) (trials []trial) {
 	for verb := range verbs {
 		for _, size := range sizes {
 			trials = append(trials, newTrial(r, verb, size, hosts))
@@ -248,7 +259,7 @@ func TestOperationsMatchASerialOracle(t *testing.T) {
 func TestOperationsOfManyFrames(t *testing.T) {
 	onEachNetwork(t, func(t *testing.T, n network) {
 		sizes := []int{2, 3}
-		if n.name == mixed.name {
+		if n.name == mixed.name || n.name == oneTree.name || n.name == trees.name {
 			sizes = []int{3, 6}
 		}
 		for _, size := range sizes {

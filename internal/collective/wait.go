@@ -97,6 +97,9 @@ func (w *longWait) update(c *call, waited time.Duration) {
 		c.sendMissing(&w.missingSent, false)
 		w.announcedTo = c.announceMembership(w.announcedTo)
 	}
+	if waited >= reportAfter {
+		c.linkToLeader()
+	}
 	if waited >= reportAfter && e.config.OnWait != nil {
 		if missing := c.missing(); len(missing) > 0 && !slices.Equal(missing, w.reported) {
 			w.reported = missing
