@@ -21,17 +21,17 @@ const memberKey = "init/"
 
 // A client is the server's side of one connection.
 //
-// Its coroutine goes on reading while it is blocked in a wait, because timeouts are the client's: it sends
+// It is still read while it is blocked in a wait, because timeouts are the client's: it sends
 // opCancelWait. The wait's reply is sent by whoever supplies the last key. It keeps its place among the others, since
-// the coroutine flushes before it starts a wait, and ends the wait before it serves another request.
+// a client flushes before it starts a wait, and ends the wait before it serves another request.
 type client struct {
 	server *Server
-	conn   *conn
+	conn   conn
 	round  *round // nil until the first request that uses keys
 	member bool
 
-	resume func() (_ struct{}, more bool)
-	stop   func()
+	decoder decoder
+	worker  *worker // while it is in the middle of a request or a reply
 
 	arriving, waiting claim // for the request that is being read, and the one that is blocked
 
@@ -45,26 +45,31 @@ type wait struct {
 	since time.Time
 }
 
-func newClient(s *Server, conn *conn) *client {
-	return &client{server: s, conn: conn, arriving: claim{budget: &s.budget}, waiting: claim{budget: &s.budget}}
+func newClient(s *Server, conn conn) *client {
+	c := &client{server: s, conn: conn, arriving: claim{budget: &s.budget}, waiting: claim{budget: &s.budget}}
+	c.decoder.held = &c.arriving
+	return c
 }
 
-// serve returns the error that ended the connection.
-func (c *client) serve() error {
-	d := decoder{in: bufio.NewReaderSize(c.conn, bufferSize), held: &c.arriving}
-	var r request
+// serve returns once the client has no more requests for now, or with the error that ends the connection. It leaves
+// nothing in the reader that matters, and uses r for each request.
+func (c *client) serve(in *bufio.Reader, r *request) error {
+	d := &c.decoder
+	d.in = in
 	for {
 		c.conn.midRequest = false
-		if err := d.await(); err != nil {
+		if err := d.await(); err == errIdle {
+			return nil
+		} else if err != nil {
 			return err
 		}
 		c.conn.midRequest = true
-		if err := d.decode(&r); err != nil {
+		if err := d.decode(r); err != nil {
 			return err
 		}
 		c.server.requests.Add(1)
 		c.endWait()
-		if err := c.execute(&r); err != nil {
+		if err := c.execute(r); err != nil {
 			return err
 		}
 		r.empty()

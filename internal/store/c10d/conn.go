@@ -14,6 +14,9 @@ import (
 // flushSize is how much of a long reply is gathered before it is sent.
 const flushSize = 64 << 10
 
+// errIdle is what Read returns between two requests, where it would otherwise wait.
+var errIdle = errors.New("no request has arrived")
+
 // A conn is a client's socket. It gathers replies until it runs out of requests. Where it would block, it yields to
 // the server's loop, which resumes it when the socket is ready.
 type conn struct {
@@ -46,13 +49,13 @@ func (d descriptor) call(trap uintptr, p []byte) (int, error) {
 }
 
 // detach takes a socket away from Go's poller, and closes it.
-func detach(socket net.Conn) (c *conn, err error) {
+func detach(socket net.Conn) (c conn, err error) {
 	defer socket.Close()
 	peer := socket.RemoteAddr().(*net.TCPAddr).AddrPort()
-	c = &conn{peer: netip.AddrPortFrom(peer.Addr().Unmap(), peer.Port())}
+	c = conn{peer: netip.AddrPortFrom(peer.Addr().Unmap(), peer.Port())}
 	raw, err := socket.(syscall.Conn).SyscallConn()
 	if err != nil {
-		return nil, err
+		return c, err
 	}
 	controlErr := raw.Control(func(fd uintptr) { c.fd, err = unix.FcntlInt(fd, unix.F_DUPFD_CLOEXEC, 0) })
 	c.socket = descriptor(c.fd)
@@ -76,7 +79,6 @@ func (c *conn) await(writing bool) error {
 	if !c.yield(struct{}{}) {
 		return net.ErrClosed
 	}
-	c.readable, c.idleChecks = !c.writing, 0
 	return nil
 }
 
@@ -97,6 +99,10 @@ func (c *conn) Read(p []byte) (int, error) {
 			case err != unix.EAGAIN && err != unix.EINTR:
 				return 0, err
 			}
+		}
+		if !c.midRequest {
+			c.watch(false)
+			return 0, errIdle
 		}
 		if err := c.await(false); err != nil {
 			return 0, err

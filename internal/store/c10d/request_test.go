@@ -31,10 +31,16 @@ func replay(t *testing.T, requests io.Reader) (uint64, int) {
 		io.Reader
 		io.Writer
 	}{requests, &replies}
-	alwaysReady := func(struct{}) bool { return true }
 	s := &Server{rounds: rounds{current: newRound()}, budget: budget{limit: 16 << 10}}
-	c := newClient(s, &conn{socket: socket, yield: alwaysReady})
-	_ = c.serve()
+	c := newClient(s, conn{socket: socket})
+	c.conn.yield = func(struct{}) bool {
+		c.conn.readable = true
+		return true
+	}
+	for err := error(nil); err == nil; {
+		c.conn.readable = true
+		err = c.serve(bufio.NewReaderSize(&c.conn, bufferSize), new(request))
+	}
 	c.endWait()
 	if s.budget.used != c.arriving.bytes || s.budget.used > s.budget.limit {
 		t.Errorf("the budget is %+v, and the unfinished request has %d bytes", s.budget, c.arriving.bytes)

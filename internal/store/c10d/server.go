@@ -9,7 +9,6 @@ package c10d
 import (
 	"errors"
 	"fmt"
-	"iter"
 	"net"
 	"net/netip"
 	"slices"
@@ -40,8 +39,8 @@ type Options struct {
 	Report func(error)
 }
 
-// A Server serves TCPStore clients. Each is a coroutine of one loop, which takes about a fifth less CPU time than a
-// goroutine for each.
+// A Server serves TCPStore clients. They take turns in one loop, which costs much less CPU time than a goroutine for
+// each.
 type Server struct {
 	listener   net.Listener
 	report     func(error)
@@ -53,7 +52,8 @@ type Server struct {
 	rounds   rounds
 	refusing bool
 	budget   budget
-	poller   *poller         // made for the first client
+	poller   *poller // made for the first client
+	spare    *worker
 	clients  map[int]*client // by descriptor; nil once closed
 }
 
@@ -94,6 +94,7 @@ func (s *Server) Close() {
 		s.poller.interrupt()
 	}
 	s.clients = nil
+	s.keepSpare(nil)
 	s.mu.Unlock()
 	_ = s.listener.Close()
 	s.running.Wait()
@@ -171,14 +172,7 @@ func (s *Server) add(socket net.Conn) error {
 	if err != nil {
 		return errors.Join(err, syscall.Close(conn.fd))
 	}
-	c := newClient(s, conn)
-	c.resume, c.stop = iter.Pull(func(yield func(struct{}) bool) {
-		conn.yield, conn.readable = yield, true
-		if err := c.serve(); !isHangUp(err) {
-			s.reportDrop(c, err)
-		}
-	})
-	s.clients[conn.fd] = c
+	s.clients[conn.fd] = newClient(s, conn)
 	return nil
 }
 
@@ -201,9 +195,7 @@ func (s *Server) resume(ready []int) {
 	defer s.mu.Unlock()
 	for _, fd := range ready {
 		if c := s.clients[fd]; c != nil {
-			if _, more := c.resume(); !more {
-				s.drop(c)
-			}
+			s.takeTurn(c)
 		}
 	}
 }
@@ -230,7 +222,9 @@ func (s *Server) reportDrop(c *client, err error) {
 }
 
 func (s *Server) drop(c *client) {
-	c.stop()
+	if c.worker != nil {
+		c.worker.stop()
+	}
 	c.close()
 	delete(s.clients, c.conn.fd)
 }
