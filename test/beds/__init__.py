@@ -15,6 +15,7 @@ ROOT = Path(os.environ.get("MUSTER_TESTBEDS") or Path.home() / ".cache/muster-te
 _MODULES = {
     "torch": "torch numpy sklearn mpi4py cloudpickle ipykernel jupyter_client zmq",
     "torch-old": "torch numpy cloudpickle",
+    "newest": "torch jax jaxlib numpy cloudpickle",
     "openmpi5": "mpi4py numpy cloudpickle zmq",
     "frameworks": "torch accelerate numpy scipy cloudpickle paddle mindspore jax jaxlib",
     "models": "torch transformers safetensors tokenizers huggingface_hub accelerate lightning",

@@ -29,8 +29,8 @@ conda() {
 	echo "$*" >"$prefix/.packages"
 }
 
-# pypi NAME REQUIREMENT... adds what conda-forge lacks to the environment NAME. None of it may depend on torch
-# unless the environment has that already, since its build on PyPI brings gigabytes of CUDA.
+# pypi NAME REQUIREMENT... adds what conda-forge lacks to the environment NAME. Beware of what depends on torch:
+# unless the environment has that already, its build on PyPI brings gigabytes of CUDA.
 pypi() {
 	local prefix=$beds/$1
 	shift
@@ -71,6 +71,9 @@ conda kubernetes kubernetes-server kubernetes-client etcd
 # MindSpore has no build for a newer Python. This torch shares its large files with torch-old.
 conda frameworks python=3.12 pip 'pytorch=2.10=cpu_mkl*' accelerate=1.13 numpy scipy cloudpickle
 pypi frameworks paddlepaddle==3.3.1 mindspore==2.10.0 jax==0.10.2 jaxlib==0.10.2
+# The newest releases. conda-forge lags, so this torch is PyPI's: 5 GB with CUDA and NCCL, which `make test-gpu` uses.
+conda newest python=3.13 pip
+pypi newest torch==2.16.0 jax==0.12.2 jaxlib==0.12.2 numpy cloudpickle
 
 if [[ ${1:-} == peers ]]; then
 	conda peers ray-core ipyparallel mpich=5 mpi4py numpy cloudpickle matplotlib-base
