@@ -18,6 +18,12 @@ def net():
         yield net
 
 
+def fail(cluster, pod, status):
+    state = {"name": "muster", "state": {"terminated": {"exitCode": status}}}
+    patch = json.dumps({"status": {"phase": "Failed", "containerStatuses": [state]}})
+    cluster.kubectl("patch", "pod", pod["metadata"]["name"], "--subresource=status", "--patch", patch)
+
+
 def test_the_pods_of_a_manifest_form_a_job(muster, net):
     rank = 'muster barrier; echo $RANK $WORLD_SIZE $(hostname) "[$MUSTER_SECRET]" "$0"'
     command = ["run", "--name", "train", "--grace", 40, "-n", 6, "sh", "-c", rank, "$(HOSTNAME) $$"]
@@ -28,6 +34,12 @@ def test_the_pods_of_a_manifest_form_a_job(muster, net):
         assert [pod["spec"]["terminationGracePeriodSeconds"] for pod in pods] == [45] * 3
         env = os.environ | {"MUSTER_DIR": str(net.unshared / "state")}
         agents = cluster.start(pods, env=env, stdout=subprocess.PIPE, text=True)
+        # The first Pod to fail must not have the others deleted, with their logs, nor be made again.
+        for failed, pod in enumerate(pods, 1):
+            fail(cluster, pod, 7)
+            eventually(lambda n=failed: cluster.get("job", "train")["status"].get("failed", 0) >= n, pause=0.3)
+            assert [pod["metadata"].get("deletionTimestamp") for pod in cluster.get("pods")["items"]] == [None] * 3
+        eventually(lambda: "Failed" in [c["type"] for c in cluster.get("job", "train")["status"].get("conditions", [])])
     lines = sorted(line for agent in agents for line in agent.communicate(timeout=100)[0].splitlines())
     assert lines == [f"{rank} 6 train-{rank // 2} [] $(HOSTNAME) $$" for rank in range(6)]
     assert [agent.returncode for agent in agents] == [0] * 3
@@ -38,20 +50,15 @@ def test_a_lost_pod_is_made_again_and_a_failed_job_is_not(muster, net):
     manifest = muster.run("manifest", "--image", "trainer:1", "--", *command).stdout
     with Kubernetes(net) as cluster:
 
-        def fail(pod, status):
-            state = {"name": "muster", "state": {"terminated": {"exitCode": status}}}
-            patch = json.dumps({"status": {"phase": "Failed", "containerStatuses": [state]}})
-            cluster.kubectl("patch", "pod", pod["metadata"]["name"], "--subresource=status", "--patch", patch)
-
         def conditions():
             return [condition["reason"] for condition in cluster.get("job", "train")["status"].get("conditions", [])]
 
         cluster.kubectl("apply", "--validate=strict", "-f", "-", input=manifest)
         first, second, _ = cluster.pods("train")
-        fail(second, 137)
+        fail(cluster, second, 137)
         eventually(lambda: len(cluster.get("pods")["items"]) == 4, "another Pod", pause=0.5)
         assert conditions() == []
-        fail(first, 7)
+        fail(cluster, first, 7)
         eventually(lambda: "PodFailurePolicy" in conditions(), "the Job's failure", pause=0.5)
 
 

@@ -3,6 +3,7 @@
 import http.client
 import json
 import os
+import re
 import socket
 import sys
 from pathlib import Path
@@ -54,6 +55,7 @@ def test_health_and_metrics_follow_a_pool(muster, port):
         with pytest.raises(m.RankDied):
             pool.submit_sync(os._exit, 1)
         assert probes(port) == (503, 503)
+        assert get(port, "/livez")[0] == 200
         pool.restart()
         assert probes(port) == (200, 200)
     assert (get(port, "/healthz", "POST")[0], get(port, "/")[0]) == (405, 404)
@@ -68,6 +70,8 @@ def test_a_dead_rank_is_unhealthy(muster, port):
     assert probes(port) == (200, 200)
     Path("go").touch()
     eventually(lambda: probes(port) == (503, 503))
+    manifest = muster.run("manifest", "--image", "trainer", "--", "run", "--http", ":9090", "true").stdout
+    assert get(port, re.search(r"livenessProbe:\s+httpGet: {path: (\S+),", manifest)[1])[0] == 200
 
 
 def test_an_agent_that_waits_for_its_leader_is_alive_but_not_ready(muster, port):
@@ -127,5 +131,5 @@ def test_a_manifest_probes_the_port_of_its_command(muster):
     manifest = "manifest", "--image", "trainer", "--", "serve", "-n", 2
     assert "Probe" not in muster.run(*manifest).stdout
     probed = muster.run(*manifest, "--http", ":9090").stdout
-    assert all(word in probed for word in ("livenessProbe", "/healthz", "readinessProbe", "/readyz", "port: 9090"))
+    assert all(word in probed for word in ("livenessProbe", "/livez", "readinessProbe", "/readyz", "port: 9090"))
     assert "only a port" in muster.run(*manifest, "--http", "127.0.0.1:9090", status=2).stderr

@@ -115,8 +115,9 @@ const gpus = `          resources:
               nvidia.com/gpu: %d
 `
 
+// A job that restarts, or a pool that is broken, is unhealthy for as long as that takes, and must not be ended for it.
 const probes = `          livenessProbe:
-            httpGet: {path: /healthz, port: %[1]d}
+            httpGet: {path: /livez, port: %[1]d}
             timeoutSeconds: 5
           readinessProbe:
             httpGet: {path: /readyz, port: %[1]d}
@@ -127,7 +128,8 @@ const probes = `          livenessProbe:
 func (o Options) failurePolicy() string {
 	if o.Replacements == 0 {
 		return `  # A gang ends as a whole, so a single new Pod would have nobody to join. See muster's --max-restarts.
-  backoffLimit: 0`
+  # With backoffLimit, the first failed Pod would have the others deleted, and their logs with them.
+  backoffLimitPerIndex: 0`
 	}
 	return fmt.Sprintf(`  # A Pod that is lost is made again, and joins the job. Any other status but 0 is the job's own verdict.
   backoffLimit: %d

@@ -43,6 +43,7 @@ func Listen(addr string, allRanks bool) (*Server, error) {
 		return nil, fmt.Errorf("--http: %w", err)
 	}
 	s, routes := &Server{allRanks: allRanks, connections: acl.NewLimiter(maxConnections, 0)}, http.NewServeMux()
+	routes.HandleFunc("GET /livez", func(w http.ResponseWriter, _ *http.Request) { fmt.Fprintln(w, "ok") })
 	routes.Handle("GET /healthz", s.probe(func(st status.Status) bool { return st.Healthy }))
 	routes.Handle("GET /readyz", s.probe(func(st status.Status) bool { return st.Ready }))
 	routes.HandleFunc("GET /metrics", s.metrics)
