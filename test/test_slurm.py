@@ -193,6 +193,26 @@ def test_without_a_shared_home_the_secret_is_the_one_setting(cluster, login):
     assert job.wait().lines == places(2, 2)
 
 
+def test_containers_with_no_shared_home_are_refused_at_once(muster, cluster, login):
+    """Each task has a root of its own, named as pyxis does it, into which the host's folders are mounted."""
+    enter = muster.script(
+        """
+        #!/bin/sh -e
+        mount -t tmpfs none "$1"; root=$1/pyxis_7.0; shift
+        mkdir "$root" "$root/own"; mount --bind "$root" "$root"
+        for top in /*/; do mkdir "$root$top"; mount --rbind "$top" "$root$top"; done
+        exec chroot "$root" "$@"
+        """,
+        "enter",
+    )
+    (data := muster.folder / "enroot").mkdir()
+    command = "srun", "-N2", beds.unshare(), "--mount", enter, data, "muster", "run", *PLACE
+    job = login(*command, env={"MUSTER_DIR": "/own/state"}).wait(2)
+    assert "inside this machine's container" in job.said[0] and "--container-mount-home" in job.said[0]
+    assert login(*command).wait().lines == places(1, 1)
+    assert login(*command, env={"MUSTER_DIR": "/own/state", "MUSTER_SECRET": "ours"}).wait().lines == places(1, 1)
+
+
 def listening(cluster):
     return {line.split()[3] for line in cluster.network.run("n1", [beds.program("ss"), "-Hltn"]).stdout.splitlines()}
 

@@ -30,6 +30,7 @@ func TestDetect(t *testing.T) {
 		"sbatch from a wide step": {first + "SLURMD_NODENAME=n4 SLURM_STEP_TASKS_PER_NODE=1(x3),2", alone},
 		"sbatch from afar":        {first + "SLURMD_NODENAME=n9", alone},
 		"srun in sbatch":          {first, with(task, func(p *Placement) { p.Index, p.FirstHost = 0, "n1" })},
+		"a signed special step":   {step + "SLURM_STEP_ID=-6", alone},
 		"salloc's shell":          {step + "SLURM_STEP_ID=4294967290", alone},
 		"plain Pod":               {"KUBERNETES_SERVICE_HOST=k HOSTNAME=web-0", alone},
 		"srun":                    {step, task},

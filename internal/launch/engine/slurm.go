@@ -59,9 +59,9 @@ func tasksOn(node int, counts string) string {
 
 // interactive reports whether the step is a user's shell, in which a command runs once however many tasks there are.
 func interactive(v *variables) bool {
-	// salloc's shell is a step with one of the reserved ids.
+	// salloc's shell is a step with one of the reserved ids, which some releases print as negative numbers.
 	const lastOrdinaryStep = 0xfffffff0
-	if step, _ := strconv.ParseUint(v.get("SLURM_STEP_ID"), 10, 32); step > lastOrdinaryStep {
+	if step, _ := strconv.ParseInt(v.get("SLURM_STEP_ID"), 10, 64); step < 0 || step > lastOrdinaryStep {
 		return true
 	}
 	return v.has("SLURM_PTY_PORT") && runsInShell(v.number("SLURM_TASK_PID", 1, os.Getpid()))

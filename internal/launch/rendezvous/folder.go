@@ -12,6 +12,7 @@ import (
 	"strconv"
 	"time"
 
+	"github.com/muster/muster/internal/host"
 	"github.com/muster/muster/internal/host/state"
 	"github.com/muster/muster/internal/job"
 	"github.com/muster/muster/internal/launch/engine"
@@ -55,13 +56,16 @@ func openFolder(p engine.Placement, secret []byte, ports job.PortRange) (*folder
 	case p.FirstHost != "" && secret != nil:
 		f.host, f.ports = p.FirstHost, likelyPorts(p.Job, ports)
 	case p.FirstHost != "":
-		f.otherwise = "set MUSTER_SECRET"
+		f.otherwise = "set MUSTER_SECRET; under pyxis, srun --container-mount-home will do"
 	case secret == nil:
 		f.otherwise += " and set MUSTER_SECRET"
 	}
 	var err error
 	if f.dir, err = state.Dir(); err != nil && f.host == "" {
 		return nil, f.unusable(err)
+	}
+	if secret == nil && p.FirstHost != "" && host.InsideEnroot(f.dir) { // waiting would only hold the machines
+		return nil, f.unusable(fmt.Errorf("%s is inside this machine's container", f.dir))
 	}
 	if secret == nil {
 		key, err := state.Key()

@@ -66,7 +66,7 @@ func TestSecretAloneSufficesWhereTheFirstHostIsKnown(t *testing.T) {
 	t.Setenv("MUSTER_DIR", os.DevNull+"/state")
 	p := step(fmt.Sprint("job-", os.Getpid()))
 	p.FirstHost = "127.0.0.1"
-	if _, err := Open(p, nil, anyPort); err == nil || !strings.HasSuffix(err.Error(), "or set MUSTER_SECRET") {
+	if _, err := Open(p, nil, anyPort); err == nil || !strings.Contains(err.Error(), "or set MUSTER_SECRET; under pyxis, srun --container-mount-home") {
 		t.Errorf("without a secret: %v", err)
 	}
 	inRange := job.PortRange{First: 7000, Last: 7001}
