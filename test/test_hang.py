@@ -82,8 +82,14 @@ def test_ranks_that_spin_in_mpi_are_caught_and_one_that_computes_is_not(muster):
 
 @pytest.mark.parametrize(
     ("answer", "status"),
-    [("echo 0; echo 37", 0), ("echo 0; echo 0", 124), ("echo '[N/A]'", 0), ("exit 9", 0)],
-    ids=["a_gpu_works", "no_gpu_works", "mig", "no_answer"],
+    [
+        ("echo 0; echo 37", 0),
+        ("echo 0, 81559; echo 0, 81559", 124),
+        ("echo '[N/A]'", 0),
+        ("exit 9", 0),
+        ("echo '0, [N/A]'", 0),
+    ],
+    ids=["a_gpu_works", "no_gpu_works", "mig", "no_answer", "no_memory_of_its_own"],
 )
 def test_a_rank_that_spins_in_cuda_is_judged_by_the_gpus(muster, tmp_path, answer, status):
     """The driver and nvidia-smi are stand-ins."""

@@ -2,6 +2,7 @@ package agent
 
 import (
 	"context"
+	"errors"
 	"os/exec"
 	"slices"
 	"strconv"
@@ -42,17 +43,21 @@ func gpusWork(subjects []subject) bool {
 }
 
 // gpuMemoryIsBusy asks nvidia-smi, as a static binary cannot load NVIDIA's library. A GPU in MIG mode has no figure,
-// which is an error.
+// which is an error. So is a GPU with no memory of its own, such as GB10, whose figure is always 0.
 func gpuMemoryIsBusy() (bool, error) {
 	ctx, cancel := context.WithTimeout(context.Background(), gpuTime)
 	defer cancel()
-	out, err := exec.CommandContext(ctx, "nvidia-smi", "--query-gpu=utilization.memory", "--format=csv,noheader,nounits").Output()
+	out, err := exec.CommandContext(ctx, "nvidia-smi", "--query-gpu=utilization.memory,memory.total", "--format=csv,noheader,nounits").Output()
 	if err != nil {
 		return false, err
 	}
-	for figure := range strings.FieldsSeq(string(out)) {
+	for line := range strings.Lines(strings.TrimSpace(string(out))) {
+		figure, total, _ := strings.Cut(strings.TrimSpace(line), ", ")
 		if percent, err := strconv.Atoi(figure); percent > 0 || err != nil {
 			return percent > 0, err
+		}
+		if strings.HasPrefix(total, "[") { // [N/A] or [Not Supported]
+			return false, errors.ErrUnsupported
 		}
 	}
 	return false, nil
