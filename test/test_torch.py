@@ -1,12 +1,14 @@
 """Unmodified PyTorch programs, as ranks and in pools."""
 
 import os
+import sys
 from pathlib import Path
 
 import pytest
 
 import beds
 import readme
+from beds.network import Network
 from gangs import TORCH_SUM, sums
 from harness import BIN, EXAMPLES, REPOSITORY
 
@@ -26,6 +28,24 @@ def test_ddp_reaches_the_same_loss_as_under_torchrun(muster):
 def test_either_side_may_host_the_store(muster, bed, host):
     job = muster.run("run", "-n", 2, "--torch-store", host, beds.python(bed), TORCH_SUM)
     assert set(sums(2)) <= set(job.lines)
+
+
+def test_the_store_of_one_machine_is_at_both_loopback_addresses(muster):
+    program = (
+        "import os, socket; [socket.create_connection((a, os.environ['MASTER_PORT'])) for a in ('127.0.0.1', '::1')]"
+    )
+    with Network() as net:  # whose machines have IPv6, as this one may not
+        muster.run("run", sys.executable, "-c", program, under=net.enter("n1"))
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "ours"), [("PSK", "key", "False"), ("PSK", "", "True"), ("REQUIRE", 0, "True")]
+)
+def test_clients_that_speak_tls_get_torchs_own_store(muster, name, text, ours):
+    rank, env = ["printenv", "TORCHELASTIC_USE_AGENT_STORE"], {f"TORCH_TCPSTORE_TLS_{name}": text}
+    assert (
+        muster.run("run", *rank, env=env).lines == muster.run("torchrun", "--no-python", *rank, env=env).lines == [ours]
+    )
 
 
 def test_each_driver_can_make_a_process_group_in_the_same_workers(muster):

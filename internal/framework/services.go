@@ -73,7 +73,7 @@ func (s *Services) listen(name string, want int) (net.Listener, error) {
 	full := func(err error) {
 		s.site.Notice(fmt.Sprintf("clients of port %d (%s) are turned away, as %v", port.Of(l), name, err))
 	}
-	return acl.Listener(l, s.site.Allowed, full), nil
+	return acl.Listener(port.OnBothLoopbacks(l), s.site.Allowed, full), nil
 }
 
 // hold takes a port for a server of the framework's own.

@@ -39,6 +39,9 @@ var torch = framework{
 // prepareTorch takes the user's choice of a port. Scripts often say --leader $MASTER_ADDR:$MASTER_PORT, and that port
 // is then the leader's.
 func prepareTorch(spec *job.Spec, env []string, nested bool) error {
+	if spec.Settings[TorchStore] == "" && slices.ContainsFunc(env, asksForTLS) {
+		spec.Settings[TorchStore] = "rank0"
+	}
 	spec.FixedRankZero = spec.Settings[TorchStore] == "rank0"
 	text := environ.Get(env, "MASTER_PORT")
 	_, chosen := spec.Settings[TorchPort]
@@ -50,6 +53,12 @@ func prepareTorch(spec *job.Spec, env []string, nested bool) error {
 	}
 	spec.Settings[TorchPort] = text
 	return nil
+}
+
+// asksForTLS reports whether a KEY=VALUE makes the clients of torch's store speak TLS, which muster's store does not.
+func asksForTLS(variable string) bool {
+	key, text, _ := strings.Cut(variable, "=")
+	return strings.HasPrefix(key, "TORCH_TCPSTORE_TLS_") && text != "" && variable != "TORCH_TCPSTORE_TLS_REQUIRE=0"
 }
 
 func (s *Services) serveTorch() (err error) {
