@@ -150,6 +150,7 @@ func (a *Agent) Run() job.Verdict {
 	go a.accept()
 	go a.followLeader()
 	go a.followSignals()
+	go a.watchMemory()
 	if a.Owner != nil {
 		go func() {
 			a.serveClient(a.Owner, 0)
@@ -323,7 +324,7 @@ func (a *Agent) leaderLost(err error) {
 		}
 		a.loop.After(time.Until(t.killAt), func() { t.signal(syscall.SIGKILL) })
 	}
-	v := diagnose.LeaderLost(a.Welcome.Host, wire.Why(err))
+	v := diagnose.LeaderLost(a.Welcome.Host, diagnose.WhyGone(wire.Why(err), !a.leaderExited, a.Welcome.OOMGroup))
 	if a.successors.Term > 0 { // a spare has had no view
 		a.attempt = a.successors.Attempt
 	}

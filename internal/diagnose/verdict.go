@@ -220,6 +220,15 @@ func NodeLost(view job.View, share job.Share, why string) job.Verdict {
 	return v
 }
 
+// WhyGone adds a likely cause to what befell the link to an agent, which cannot tell of a kill that includes itself.
+// A kill closes the link, so silence has another cause.
+func WhyGone(why string, silent, oomGroup bool) string {
+	if silent || !oomGroup {
+		return why
+	}
+	return why + "; it may have run out of memory, for which its cgroup kills every process (memory.oom.group)"
+}
+
 // CheckFailed is the verdict on a host that is not fit to run ranks.
 func CheckFailed(node job.Node, check job.Exit) job.Verdict {
 	how := check.How()

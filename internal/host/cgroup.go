@@ -67,6 +67,28 @@ func oomGroup(fsys fs.FS) bool {
 	return slices.ContainsFunc(dirs, func(dir string) bool { return read(fsys, dir+"/memory.oom.group") == "1" })
 }
 
+// MemoryUse returns the use and the limit, in bytes, of whichever of this process's cgroup and its ancestors is
+// nearest to its limit. Cached files are left out, as the kernel drops them first. It is 0 and 0 without a limit, and
+// under version 1.
+func MemoryUse() (used, limit int64) { return memoryUse(root()) }
+
+func memoryUse(fsys fs.FS) (used, limit int64) {
+	dirs, _ := cgroupDirs(fsys, "memory")
+	for _, dir := range dirs {
+		most, err := strconv.ParseInt(read(fsys, dir+"/memory.max"), 10, 64)
+		if err != nil {
+			continue
+		}
+		stat := read(fsys, dir+"/memory.stat")
+		private, _ := strconv.ParseInt(field(stat, "anon "), 10, 64)
+		shared, _ := strconv.ParseInt(field(stat, "shmem "), 10, 64)
+		if limit == 0 || most-private-shared < limit-used {
+			used, limit = private+shared, most
+		}
+	}
+	return used, limit
+}
+
 // cgroupDirs returns the folder of this process's cgroup for a controller, then those of its visible ancestors.
 func cgroupDirs(fsys fs.FS, controller string) (dirs []string, v2 bool) {
 	group, v2 := cgroupOf(read(fsys, "proc/self/cgroup"), controller)

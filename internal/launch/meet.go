@@ -236,7 +236,7 @@ func (l *launcher) introduce(link wire.Link) (proto.Welcome, error) {
 		Report: l.Spec.Report != "" && l.place.speaks || l.place.node.Index == 0 && l.inHistory(),
 	}
 	if l.Spec.Nodes > 1 {
-		join.Addrs = host.Addresses()
+		join.Addrs, join.OOMGroup = host.Addresses(), host.OOMGroup()
 	}
 	link.Send(wire.Frame{Message: join})
 	f, err := link.Receive()

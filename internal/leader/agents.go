@@ -6,6 +6,7 @@ import (
 	"net/netip"
 	"time"
 
+	"github.com/muster/muster/internal/diagnose"
 	"github.com/muster/muster/internal/job"
 	"github.com/muster/muster/internal/wire"
 	"github.com/muster/muster/internal/wire/proto"
@@ -149,6 +150,7 @@ func (l *Leader) admit(c *conn) bool {
 		welcome.Term = l.Succeeds.Term
 	}
 	l.agents[node.Index] = c
+	welcome.OOMGroup = l.agents[0] != nil && l.agents[0].join.OOMGroup
 	c.tell(welcome)
 	if l.successors.Term > 0 {
 		c.tell(l.successors)
@@ -223,7 +225,7 @@ func (l *Leader) whyLost(c *conn, err error) string {
 	if remote, isRemote := c.link.(*wire.Conn); isRemote && remote.RecentStall() > 0 && !errors.Is(err, wire.ErrSilent) {
 		return fmt.Sprintf("it hung up after node 0 (%s), the leader, had stood still for %s", l.Host, job.Span(remote.RecentStall()))
 	}
-	return wire.Why(err)
+	return diagnose.WhyGone(wire.Why(err), errors.Is(err, wire.ErrSilent), c.join.OOMGroup)
 }
 
 func (l *Leader) remove(c *conn) {

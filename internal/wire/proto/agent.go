@@ -39,6 +39,7 @@ type Join struct {
 	EngineMPI bool // the engine offers the agent's child an MPI world
 	Speaks    bool // it prints notices, and keeps verdicts; where an engine merges all output, only one does
 	Report    bool // it wants every rank's outcome with the verdict
+	OOMGroup  bool // the kernel kills it with any rank that runs out of memory
 }
 
 // Welcome admits an agent.
@@ -47,7 +48,8 @@ type Welcome struct {
 	Host        string // the leader's
 	Node        int    // the agent's number, which it may have left to the leader
 	NodeTimeout time.Duration
-	Term        int // the leader's
+	Term        int  // the leader's
+	OOMGroup    bool // the leader's
 }
 
 // Refused turns an agent away. With Retry, it has reached the leader of another job, or of one that is ending.
