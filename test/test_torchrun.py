@@ -1,6 +1,7 @@
 """`muster torchrun`, beside the real torchrun."""
 
 import json
+import re
 import signal
 import sys
 from pathlib import Path
@@ -10,7 +11,7 @@ import pytest
 import beds
 from beds.network import Network
 from gangs import PLACE, TORCH_SUM, finish, places, sums
-from harness import reserved_port
+from harness import REPOSITORY, reserved_port
 
 ENVIRONMENT = """
 import json, os, sys
@@ -217,7 +218,7 @@ def test_redirected_output_is_kept_without_a_log_folder(muster):
         "--rdzv-conf=store_type=file",
         "--rdzv-conf=protocol=https",
         "--virtual-local-rank",
-        "--numa-binding=node",
+        "--numa-binding=nodes",
         "--logs-specs=mine",
         "--duplicate-stdout-filters=loss",
         "--signals-to-handle=SIGALRM",
@@ -237,8 +238,73 @@ def test_a_bad_variable_is_refused_by_name(muster):
     assert job.said[0].startswith("PET_NNODES=two: ")
 
 
-def test_every_flag_of_torchrun_is_known(muster):
-    program = "from torch.distributed.run import get_args_parser as p; print(*p()._option_string_actions)"
-    flags = muster.spawn(beds.python("torch"), "-c", program).wait().stdout.split()
-    assert "--nproc_per_node" in flags
-    assert [flag for flag in flags if "unknown" in muster.run("torchrun", flag, status=None).stderr] == []
+PARSER = """
+import json
+from torch.distributed.run import get_args_parser
+for action in get_args_parser()._actions:
+    kind = type(action).__name__
+    value = action.nargs not in (0, "?") and kind != "check_env"
+    print(json.dumps([action.option_strings, value, kind in ("env", "check_env"), list(action.choices or [])]))
+"""
+
+
+@pytest.mark.parametrize("bed", ["torch-old", "torch", "newest"])
+def test_every_flag_of_torchrun_is_known(muster, bed):
+    """So are its spellings, its choices and its variable, and it takes a value where torchrun's does."""
+    actions = [json.loads(line) for line in muster.spawn(beds.python(bed), "-c", PARSER).wait().lines]
+    assert any("--nproc_per_node" in flags for flags, *_ in actions)
+    ours = re.findall(r"^muster torchrun (--[\w-]+)", (REPOSITORY / "api/commands.txt").read_text(), re.M)
+
+    def complaint(*args, env=None):
+        return muster.run("torchrun", *args, env=env, status=None).stderr
+
+    for flags, takes_value, has_variable, choices in actions:
+        if not flags or "--help" in flags:
+            continue
+        name = next(flag for flag in flags if flag.startswith("--")).replace("_", "-")
+        assert name in ours  # and not only as the beginning of another
+        for flag in flags:
+            said = complaint(flag)
+            assert "unknown" not in said and ("needs an argument" in said) == takes_value, said
+        for choice in choices:
+            assert re.search("name a script|cannot honour", complaint(f"{name}={choice}"))
+        if "invalid argument" in complaint(f"{name}=?"):
+            variable = "PET_" + name[2:].upper().replace("-", "_")
+            assert (variable in complaint(env={variable: "?"})) == has_variable, variable
+
+
+def test_the_prefix_of_lines_is_torchruns(muster):
+    template = "${role_name}/$rank/${local_rank}@$hostname $$rank $ranks ${other} 5%d$|"
+    args = [
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        "--nproc-per-node",
+        2,
+        "--role",
+        "r",
+        "--log-dir",
+        "logs",
+        "-t",
+        1,
+    ]
+    theirs = muster.spawn(
+        beds.program("torchrun", "newest"), *args, "--log-line-prefix-template", template, *BOTH_STREAMS
+    )
+    ours = muster.run("torchrun", *args, "--log-line-prefix-template", template, *BOTH_STREAMS)
+    assert ours.lines == theirs.wait().lines and ours.lines[1].startswith("r/1/1@")
+    assert sorted(ours.stderr.split()) == ["err0", "err1"]
+    env = {"TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE": template}
+    assert muster.run("torchrun", *args, *BOTH_STREAMS, env=env).lines == ours.lines
+
+
+@pytest.mark.parametrize(
+    ("flags", "env"),
+    [([], {}), ([], {"PET_SHUTDOWN_TIMEOUT": 0, "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": 600}),
+     (["--shutdown-timeout=0"], {"PET_SHUTDOWN_TIMEOUT": 600})],
+)  # fmt: skip
+def test_the_shutdown_timeout_falls_back_on_its_variables(muster, flags, env):
+    rank = ["--no-python", "sh", "-c", "trap 'sleep 10; echo saved' TERM; echo up; sleep 600 & wait"]
+    job = muster.start("torchrun", *flags, *rank, env={"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": 0} | env)
+    job.expect("up")
+    job.signal(signal.SIGTERM)
+    assert job.wait(None).lines == ["up"]

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -13,6 +14,7 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/muster/muster/internal/framework"
+	"github.com/muster/muster/internal/host"
 	"github.com/muster/muster/internal/job"
 	"github.com/muster/muster/internal/launch"
 )
@@ -24,6 +26,7 @@ type torchrunFlags struct {
 
 	backend, endpoint string
 	runID, role       string
+	prefixTemplate    string
 	storePort         int
 	masterAddr        string
 	masterPort        int
@@ -50,9 +53,13 @@ func torchrunCommand() *cobra.Command {
 		if err := f.rendezvous(); err != nil {
 			return err
 		}
+		if err := f.countDevices(); err != nil {
+			return err
+		}
 		if err := f.program(args); err != nil {
 			return err
 		}
+		f.Routing.Prefix = f.linePrefix()
 		if err := f.keepRedirected(); err != nil {
 			return failed(err)
 		}
@@ -91,23 +98,24 @@ func newTorchrunFlags(flags *pflag.FlagSet) *torchrunFlags {
 	flags.VarP(streams(&f.Routing.Hidden), "redirects", "r", "only log stdout (1), stderr (2) or both (3); by local rank as in 0:1,1:3")
 	flags.VarP(streams(&f.Routing.Labelled), "tee", "t", "log these streams, and show them with a label")
 	flags.Var(&value{kind: "RANKS", parse: f.parseFilter}, "local-ranks-filter", "the local ranks whose output is shown")
+	flags.StringVar(&f.prefixTemplate, "log-line-prefix-template", "", "the label of --tee: a `TEXT` with ${role_name}, ${local_rank}, ${rank} or ${hostname}")
+	flags.Var(&value{kind: strings.Join(host.TorchBindings, "|"), parse: oneOf(&f.Bind, host.TorchBindings...).Set}, "numa-binding", "pin local rank i to CPUs near GPU i")
 
 	hidden := func(name string, v *value) *pflag.Flag {
 		flag := flags.VarPF(v, name, "", "")
 		flag.Hidden = true
 		return flag
 	}
-	// muster does not poll, does not start ranks from Python, and learns a node's address from its connection.
-	for _, name := range []string{"monitor-interval", "start-method", "local-addr"} {
+	// muster does not poll, does not start ranks from Python, learns a node's address from its connection, and has every
+	// node wait for the job's verdict.
+	for _, name := range []string{"monitor-interval", "start-method", "local-addr", "exit-barrier-timeout"} {
 		hidden(name, &value{parse: func(string) error { return nil }})
 	}
 	hidden("signals-to-handle", &value{parse: checkSignals})
 	hidden("event-log-handler", unsupported("muster logs no events", "null"))
 	hidden("logs-specs", unsupported("muster loads no Python plug-ins", "default"))
-	hidden("log-line-prefix-template", unsupported("a label is the rank's number"))
 	hidden("duplicate-stdout-filters", unsupported("filter the logs of --log-dir instead"))
 	hidden("duplicate-stderr-filters", unsupported("filter the logs of --log-dir instead"))
-	hidden("numa-binding", unsupported("it does not place ranks by their GPUs; see muster run --bind"))
 	hidden("print-completion", unsupported("see muster completion"))
 	hidden("virtual-local-rank", unsupported("every rank sees all the node's devices", "0")).NoOptDefVal = "1"
 
@@ -128,10 +136,19 @@ func spellOut(name string, names []string) string {
 	return name
 }
 
-// applyPetVariables gives the flags that are not on the command line the values of their PET_ variables.
+// fallbacks are the variables that torchrun reads where neither a flag nor its PET_ variable is given.
+var fallbacks = map[string]string{
+	"shutdown-timeout":         "TORCH_ELASTIC_SHUTDOWN_TIMEOUT",
+	"log-line-prefix-template": "TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE",
+}
+
+// applyPetVariables gives the flags that are not on the command line the values of their variables.
 func applyPetVariables(flags *pflag.FlagSet) (err error) {
 	flags.VisitAll(func(flag *pflag.Flag) {
 		key := "PET_" + strings.ToUpper(strings.ReplaceAll(flag.Name, "-", "_"))
+		if os.Getenv(key) == "" {
+			key = fallbacks[flag.Name]
+		}
 		text := os.Getenv(key)
 		if text == "" || flag.Changed || err != nil || slices.Contains([]string{"help", "logs-specs", "numa-binding", "print-completion"}, flag.Name) {
 			return
@@ -163,14 +180,6 @@ func checkSignals(list string) error {
 		}
 	}
 	return nil
-}
-
-func (f *torchrunFlags) parsePerNode(text string) error {
-	f.PerNode = text
-	if slices.Contains([]string{"gpu", "cpu", "auto"}, text) || number(new(int), 1, job.MaxRanksPerNode).Set(text) == nil {
-		return nil
-	}
-	return fmt.Errorf("give gpu, cpu, auto or a number from 1 to %d", job.MaxRanksPerNode)
 }
 
 func (f *torchrunFlags) parseShutdownTimeout(text string) error {
@@ -224,13 +233,30 @@ func (f *torchrunFlags) program(args []string) error {
 		args = script.Args[1:]
 	}
 	if !f.noPython {
-		args = append([]string{cmp.Or(os.Getenv("PYTHON_EXEC"), python()), "-u"}, args...)
+		args = append([]string{torchrunPython(), "-u"}, args...)
 	}
 	f.Gang().Command.Args = args
 	if _, set := os.LookupEnv("OMP_NUM_THREADS"); !set && !f.oneRankPerNode() {
 		f.Gang().Command.Env = []string{"OMP_NUM_THREADS=1"}
 	}
 	return nil
+}
+
+func torchrunPython() string { return cmp.Or(os.Getenv("PYTHON_EXEC"), python()) }
+
+// linePrefix fills in the template as Python's string.Template does, which leaves unknown names as they are.
+func (f *torchrunFlags) linePrefix() string {
+	if f.prefixTemplate == "" {
+		return ""
+	}
+	hostname, _ := os.Hostname()
+	values := map[string]string{"$": "$", "role_name": f.role, "hostname": hostname, "rank": job.RankMark, "local_rank": job.LocalRankMark}
+	return regexp.MustCompile(`\$(\$|\w+|\{\w+\})`).ReplaceAllStringFunc(f.prefixTemplate, func(name string) string {
+		if text, known := values[strings.Trim(name[1:], "{}")]; known {
+			return text
+		}
+		return name
+	})
 }
 
 func (f *torchrunFlags) oneRankPerNode() bool {

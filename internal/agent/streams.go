@@ -26,6 +26,8 @@ func (m *member) writersAt(console *output.Console, labelOut, labelErr bool) wri
 		switch {
 		case !shown:
 			return nil
+		case labelled && spec.Routing != nil && spec.Routing.Prefix != "":
+			return sink.Prefixed(spec.Routing.PrefixOf(m.Rank, m.Rank-m.group.view.First))
 		case labelled:
 			return sink.Labelled(m.Rank)
 		}

@@ -36,6 +36,36 @@ func GPUs(env []string) (int, error) {
 	return len(visible), err
 }
 
+// NPUs counts Ascend's devices alone.
+func NPUs(env []string) (int, error) {
+	visible, err := firstVisible([]vendor{ascend(root())}, mayUse, env)
+	return len(visible), err
+}
+
+// UncountedAccelerator returns the file of a device that ranks may compute on, but that muster cannot count, or "".
+func UncountedAccelerator() string { return uncountedAccelerator(root(), mayUse) }
+
+func uncountedAccelerator(fsys fs.FS, usable func(device string) bool) string {
+	var devices []string
+	// WSL, Gaudi, TPU, Trainium, Moore Threads, Cambricon and Kunlun.
+	for _, pattern := range []string{"dxg", "accel/accel_controlD*", "accel[0-9]*", "neuron[0-9]*", "mtgpu*", "cambricon_dev*", "xpu[0-9]*"} {
+		found, _ := fs.Glob(fsys, "dev/"+pattern)
+		devices = append(devices, found...)
+	}
+	renderers, _ := fs.Glob(fsys, "dev/dri/renderD*")
+	for _, device := range renderers {
+		// Intel's cards may have several devices each. The graphics in its processors are always at one address.
+		about := read(fsys, "sys/class/drm/"+path.Base(device)+"/device/uevent")
+		if strings.HasPrefix(field(about, "PCI_ID="), "8086:") && field(about, "PCI_SLOT_NAME=") != "0000:00:02.0" {
+			devices = append(devices, device)
+		}
+	}
+	if i := slices.IndexFunc(devices, usable); i >= 0 {
+		return "/" + devices[i]
+	}
+	return ""
+}
+
 // A cgroup that confines a job to its own GPUs leaves the others in /dev. access(2) heeds it, and wakes no driver.
 func mayUse(device string) bool { return unix.Access("/"+device, unix.R_OK|unix.W_OK) == nil }
 
@@ -47,11 +77,19 @@ type vendor struct {
 }
 
 func visibleGPUs(fsys fs.FS, nvidia []GPU, usable func(device string) bool, env []string) ([]GPU, error) {
-	vendors := []vendor{
+	return firstVisible([]vendor{
 		{nvidia, [][]string{{"CUDA_VISIBLE_DEVICES"}}},
 		{amdDevices(fsys), [][]string{{"ROCR_VISIBLE_DEVICES"}, {"HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"}}},
-		{numberedDevices(fsys, "davinci"), [][]string{{"ASCEND_RT_VISIBLE_DEVICES"}}},
-	}
+		ascend(fsys),
+	}, usable, env)
+}
+
+func ascend(fsys fs.FS) vendor {
+	return vendor{numberedDevices(fsys, "davinci"), [][]string{{"ASCEND_RT_VISIBLE_DEVICES"}}}
+}
+
+// firstVisible returns the devices of the first vendor whose variables choose some, or else of the first that has any.
+func firstVisible(vendors []vendor, usable func(device string) bool, env []string) ([]GPU, error) {
 	// Without any device files, as under WSL or before a driver's first use, a variable is taken at its word.
 	blind := !slices.ContainsFunc(vendors, func(v vendor) bool { return len(v.devices) > 0 })
 	var unchosen []GPU

@@ -108,6 +108,44 @@ func TestBindNearGPUs(t *testing.T) {
 	}
 }
 
+func TestUncountedAccelerators(t *testing.T) {
+	card := func(id, slot string) fstest.MapFS {
+		return files("dev/dri/renderD128", "", "sys/class/drm/renderD128/device/uevent", "DRIVER=xe\nPCI_ID="+id+"\nPCI_SLOT_NAME="+slot)
+	}
+	for _, c := range []struct {
+		fsys fstest.MapFS
+		want string
+	}{
+		{files("dev/null", ""), ""}, {files("dev/dxg", ""), "/dev/dxg"}, {files("dev/neuron7", ""), ""},
+		{card("8086:0BD5", "0000:3a:00.0"), "/dev/dri/renderD128"}, {card("8086:7D55", "0000:00:02.0"), ""}, {card("1AF4:1050", "0000:00:03.0"), ""},
+	} {
+		if got := uncountedAccelerator(c.fsys, func(device string) bool { return device != "dev/neuron7" }); got != c.want {
+			t.Errorf("got %q, want %q", got, c.want)
+		}
+	}
+}
+
+func TestEnroot(t *testing.T) {
+	for mount, want := range map[string]bool{
+		"/data/pyxis_7.0 / rw - xfs /dev/md0 rw": true, "/ / rw - fuse.fuse-overlayfs fuse-overlayfs rw": true,
+		"/data/pyxis_7.0 / rw - lustre mds:/fs rw": false, "/ / rw - ext4 /dev/sda1 rw": false, "/pyxis_7.0 /mnt rw - xfs /dev/md0 rw": false,
+	} {
+		if isEnroot(files("proc/self/mountinfo", "9 1 8:1 "+mount)) != want {
+			t.Errorf("%s: got %v", mount, !want)
+		}
+	}
+}
+
+func TestMemoryUseIsThatOfTheFullestCgroup(t *testing.T) {
+	fsys := files("proc/self/cgroup", "0::/job/step/task", "proc/self/mountinfo", "1 0 0:1 / /cg rw - cgroup2 none rw",
+		"cg/job/step/task/memory.max", "max", "cg/job/step/task/memory.stat", "anon 10",
+		"cg/job/step/memory.max", "100", "cg/job/step/memory.stat", "anon 20\nfile 80\nshmem 5",
+		"cg/job/memory.max", "200", "cg/job/memory.stat", "anon 150\nfile 50\nshmem 30\nanon_thp 99")
+	if used, limit := memoryUse(fsys); used != 180 || limit != 200 {
+		t.Errorf("got %d of %d", used, limit)
+	}
+}
+
 func TestOOMGroup(t *testing.T) {
 	for folder, want := range map[string]bool{"cg/step/task": true, "cg/step": true, "cg": true, "cg/other": false} {
 		fsys := files("proc/self/cgroup", "0::/step/task", "proc/self/mountinfo", "1 0 0:1 / /cg rw - cgroup2 none rw",

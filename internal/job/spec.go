@@ -7,6 +7,8 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
+	"strconv"
+	"strings"
 	"time"
 )
 
@@ -163,6 +165,15 @@ type Routing struct {
 	Hidden   Streams
 	Labelled Streams // these are shown even if they are also Hidden
 	Only     RankSet // nil for all local ranks
+	Prefix   string  // if set, it replaces the label
+}
+
+// These stand for a rank's numbers in Routing.Prefix. No argument can contain them.
+const RankMark, LocalRankMark = "\x00r", "\x00l"
+
+// PrefixOf returns the Prefix of one rank.
+func (r *Routing) PrefixOf(rank, local int) string {
+	return strings.NewReplacer(RankMark, strconv.Itoa(rank), LocalRankMark, strconv.Itoa(local)).Replace(r.Prefix)
 }
 
 // Streams chooses among the ranks' stdout and stderr.

@@ -153,12 +153,16 @@ func PerNode(wish string, env []string) (int, error) {
 		return host.CPUs(), nil
 	case "gpu", "auto":
 		gpus, err := host.GPUs(env)
-		if err != nil && wish == "auto" {
-			return host.CPUs(), nil
-		} else if err != nil {
-			return 0, fmt.Errorf("--per-node gpu: %w", err)
+		if err == nil {
+			return gpus, nil
 		}
-		return gpus, nil
+		if device := host.UncountedAccelerator(); device != "" {
+			return 0, fmt.Errorf("cannot count the accelerators behind %s: give a number of ranks for each node, or cpu, in place of %s", device, wish)
+		}
+		if wish == "auto" {
+			return host.CPUs(), nil
+		}
+		return 0, fmt.Errorf("--per-node gpu: %w", err)
 	}
 	count, err := strconv.Atoi(wish)
 	if err != nil || count < 1 || count > job.MaxRanksPerNode {

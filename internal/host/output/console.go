@@ -119,6 +119,9 @@ type Writer struct {
 // Terminal reports whether the sink is a terminal.
 func (s *Sink) Terminal() bool { return s.terminal }
 
+// Prefixed returns a writer whose lines begin with this very text.
+func (s *Sink) Prefixed(text string) *Writer { return &Writer{sink: s, label: text} }
+
 // Plain returns a writer without a label.
 func (s *Sink) Plain() *Writer { return &Writer{sink: s} }
 
