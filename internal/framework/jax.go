@@ -25,7 +25,8 @@ func (r Rank) jaxEnv(env []string) []string {
 		number("OMPI_COMM_WORLD_RANK", r.Rank), number("OMPI_COMM_WORLD_SIZE", r.Size),
 		number("OMPI_COMM_WORLD_LOCAL_RANK", r.Local()), number("OMPI_COMM_WORLD_LOCAL_SIZE", r.LocalSize),
 	)
-	env = environ.WithDefaults(env, "OMPI_MCA_orte_hnp_uri=")
+	// From JAX 0.12, an OMPI_VERSION of 5 or more has it ask mpi4py instead.
+	env = environ.WithDefaults(environ.Without(env, "OMPI_VERSION"), "OMPI_MCA_orte_hnp_uri=")
 	if r.Hosts == 1 {
 		env = environ.WithDefaults(env, "JAX_COORDINATOR_BIND_ADDRESS="+r.endpoint(jaxPort))
 	}

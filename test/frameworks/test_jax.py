@@ -1,13 +1,31 @@
 """--framework jax, with the real package."""
 
+import pytest
+
+import beds
+
+SUM = """
+    import jax
+
+    jax.distributed.initialize()
+    add = jax.pmap(lambda x: jax.lax.psum(x, "ranks"), axis_name="ranks")
+    total = add(jax.numpy.array([jax.process_index() + 1.0]))
+    print("result", jax.process_index(), jax.process_count(), total.item())
+"""
+RESULTS = ["result 0 2 3.0", "result 1 2 3.0"]
+
 
 def test_initialize_needs_no_arguments(muster, python, two_ranks):
-    script = muster.script("""
-        import jax
+    assert two_ranks("--framework", "jax", python, muster.script(SUM)) == RESULTS
 
-        jax.distributed.initialize()
-        add = jax.pmap(lambda x: jax.lax.psum(x, "ranks"), axis_name="ranks")
-        total = add(jax.numpy.array([jax.process_index() + 1.0]))
-        print("result", jax.process_index(), jax.process_count(), total.item())
-    """)
-    assert two_ranks("--framework", "jax", python, script) == ["result 0 2 3.0", "result 1 2 3.0"]
+
+@pytest.mark.parametrize("under_mpirun", [False, True])
+def test_nor_does_the_newest_need_mpi4py(muster, net, under_mpirun):
+    under, ranks = net.enter("n1"), ["-n", 2]
+    if under_mpirun:
+        under, ranks = (
+            [*under, beds.program("mpirun", "openmpi5"), "--allow-run-as-root", "--oversubscribe", *ranks],
+            [],
+        )
+    job = muster.run("run", *ranks, "--framework", "jax", beds.python("newest"), muster.script(SUM), under=under)
+    assert [line for line in job.lines if line.startswith("result")] == RESULTS
