@@ -54,9 +54,9 @@ var wordings = []struct {
 		"runtimeerror: socket timeout",
 		// NCCL. Every rank gets the dump signal, also the one that the others waited for.
 		"collective operation timeout", "nccl operation timed out", "aborting process on rank # due to timeout",
-		"collective timeout from this local rank",
+		"collective timeout from this local rank", "work timed out during finalize", "nccl timeout in:",
 	}},
-	{Waiter, true, []string{"wait timeout", "socket timeout", "connect timeout", "timed out waiting", "timed out connecting"}},
+	{Waiter, true, []string{"wait timeout", "socket timeout", "connect timeout", "timed out waiting", "timed out connecting", "operation timed out after # ms"}},
 	// These cover timeouts too, so they come last.
 	{Victim, false, []string{
 		"connectfullmesh failed", "successfully reached monitoredbarrier", "distnetworkerror", "diststoreerror",

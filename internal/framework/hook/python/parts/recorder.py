@@ -6,11 +6,13 @@ group by a number that is never used again, and forgets none. Names are used aga
 
 from __future__ import annotations
 
+import contextlib
 import json
 import pickle
 import re
 import sys
 import time
+from functools import partial
 from typing import Any
 
 _COUNTERS = re.compile(rb'"(\d+)":\{"last_completed_collective":"(-?\d+)","last_enqueued_collective":"(-?\d+)"')
@@ -46,8 +48,9 @@ class Group:
 
 
 class Recorder:
-    def __init__(self, backend: str, as_json: Any, as_pickle: Any) -> None:
+    def __init__(self, backend: str, as_json: Any, as_pickle: Any, first: int = 1) -> None:
         self.backend, self._json, self._pickle = backend, as_json, as_pickle
+        self._shift = 1 - first  # from the number of a group's first call; -1 stands for none
         self.groups: dict[int, Group] = {}
         self._known: set[int] = set()  # those too that have no name that is ours to use
 
@@ -57,7 +60,10 @@ class Recorder:
     def _counters(self) -> dict[int, tuple[int, int]]:
         text = self._json(False, False)
         found = _COUNTERS.findall(text, text.rfind(b'"pg_status"'))
-        return {int(number): (max(0, int(enqueued)), max(0, int(completed))) for number, completed, enqueued in found}
+        return {int(number): (self._count(enqueued), self._count(completed)) for number, completed, enqueued in found}
+
+    def _count(self, latest: bytes) -> int:
+        return max(0, int(latest) + self._shift)
 
     def forget(self, name: str, live: dict[int, Any]) -> None:
         """Drops the records of destroyed groups, now that a group of this name has been made. The caller has polled."""
@@ -102,12 +108,17 @@ class Recorder:
             if own := calls.get(number):
                 group.last, group.read_at = own[-1], counters.get(number, (0, 0))
                 if self.backend == "nccl":  # which finishes in order, and never retires the parts of a batch
-                    own = own[max((i for i, call in enumerate(own) if _finished(call)), default=0) :]
+                    own = own[max((i for i, call in enumerate(own) if _has_run(call)), default=0) :]
                 group.call = next((call for call in own if not _finished(call)), own[-1])
 
 
 def _finished(call: dict[str, Any]) -> bool:
     return bool(call.get("retired", True)) or call.get("state") == "completed"
+
+
+def _has_run(call: dict[str, Any]) -> bool:
+    """Torch's hook retires the parts of a batch as they are queued, perhaps behind a call that hangs."""
+    return _finished(call) if call.get("profiling_name", "").startswith("nccl:") else call.get("state") == "completed"
 
 
 def describe(group: Group) -> dict[str, Any]:
@@ -142,8 +153,15 @@ def _runs(ranks: list[int]) -> list[list[int]]:
 
 def find(native: Any) -> list[Recorder]:
     names = ("gloo", "_dump_fr_trace"), ("nccl", "_dump_nccl_trace")
-    return [
+    found = [
         Recorder(backend, getattr(native, name + "_json"), getattr(native, name))
         for backend, name in names
         if hasattr(native, name + "_json") and hasattr(native, name)
     ]
+    # From 2.16 "nccl" is this backend, which a hook of torch's records. The recorder above stays empty then.
+    for name in ("nccl2", "nccl-lazy") if hasattr(native, "FlightRecorderHook") else ():
+        as_json = partial(native._dump_fr_trace_json, backend=name)
+        with contextlib.suppress(TypeError):  # the hook is older than its recorders for each backend
+            as_json(False, False)
+            found.append(Recorder("nccl", as_json, partial(native._dump_fr_trace, backend=name), first=0))
+    return found
