@@ -6,12 +6,13 @@ ROUNDS ?= 20
 FUZZTIME ?= 30s
 FUZZ_FLAGS ?=
 BEDS := $(or $(MUSTER_TESTBEDS),$(HOME)/.cache/muster-testbeds)
+GPU_PYTHON ?= $(or $(wildcard $(BEDS)/newest/bin/python),python3)
 # The race detector needs a C compiler.
 RACE = $(if $(filter 1,$(shell go env CGO_ENABLED)),-race)
 # `muster version` names the commit, wherever git can tell it.
 STAMP = -buildvcs=$(shell git rev-parse HEAD >/dev/null 2>&1 && echo auto || echo false)
 
-.PHONY: build dist api demo test stress fuzz chaos testbeds lint bench clean
+.PHONY: build dist api demo test test-gpu stress fuzz chaos testbeds lint bench clean
 
 build:
 	CGO_ENABLED=0 go build $(STAMP) -o bin/muster ./cmd/muster
@@ -41,6 +42,9 @@ demo: build $(VENV)/.ready
 test: $(VENV)/.ready
 	go test $(RACE) -timeout 10m ./...
 	$(VENV)/bin/pytest --numprocesses 2 --dist loadfile $(PYTEST_FLAGS)
+
+test-gpu: $(VENV)/.ready
+	$(VENV)/bin/pytest -ra test/test_gpu.py --gpu-python "$(GPU_PYTHON)" $(PYTEST_FLAGS)
 
 stress: $(VENV)/.ready
 	test/stress.sh $(ROUNDS)

@@ -11,6 +11,7 @@ from harness import BIN, REPOSITORY, Muster
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="count a skipped test as a failure")
+    parser.addoption("--gpu-python", help="run test_gpu.py on real GPUs, with this Python's torch")
 
 
 @pytest.hookimpl(wrapper=True)
