@@ -65,10 +65,10 @@ class Comparison:
         self.names = ["muster", *peers]
         head(title, *self.names, "Ratio", "Range (rounds)", "Goal")
 
-    def row(self, case: str, times: Times, goal: float | None = None, allowance: float = 0) -> None:
+    def row(self, case: str, times: Times, goal: float | None = None) -> None:
         """The ratio is the median of muster's time over a peer's in the same round, for the peer that does best.
 
-        The goal is the highest ratio that will do, unless muster is behind by no more seconds than the allowance.
+        The goal is the highest ratio that will do.
         """
         medians = {name: statistics.median(own) for name, own in times.items()}
         ratios = {
@@ -78,8 +78,8 @@ class Comparison:
         }
         best = max(ratios, key=lambda name: statistics.median(ratios[name]))
         ratio = statistics.median(ratios[best])
-        wish = "" if goal is None else f"+{allowance * 1e6:g} µs" if allowance else f"{goal:g}"
-        if goal is not None and ratio > goal and not (allowance and medians["muster"] <= medians[best] + allowance):
+        wish = "" if goal is None else f"{goal:g}"
+        if goal is not None and ratio > goal:
             wish += ", missed"
         cells = [duration(medians[name]) if name in times else "" for name in self.names]
         line([case, *cells, *ratio_and_range(ratios[best]), wish])

@@ -41,7 +41,7 @@ class Contest:
             call()
         return max(self.world.all_gather_object((time.perf_counter() - start) / count))
 
-    def compare(self, case: str, ours: Call, theirs: Call, goal: float | None = None, allowance: float = 0) -> None:
+    def compare(self, case: str, ours: Call, theirs: Call, goal: float | None = None) -> None:
         calls, counts = {"muster": ours, self.peer: theirs}, {}
         for name, call in calls.items():
             self.seconds(call, 3)  # to warm up
@@ -51,7 +51,7 @@ class Contest:
             for name, call in calls.items():
                 times[name].append(self.seconds(call, counts[name]))
         if self.table:
-            self.table.row(case, times, goal, allowance)
+            self.table.row(case, times, goal)
 
 
 def beside_mpi(part: str, sizes: list[int], rounds: int) -> None:
@@ -73,7 +73,7 @@ def beside_mpi(part: str, sizes: list[int], rounds: int) -> None:
             call()
         assert (data == 4).all()
         data[:] = 0  # which stays finite
-        contest.compare(f"Allreduce of {figures.size(size)}", *calls, goal=1, allowance=3e-6 * (size < 64 << 10))
+        contest.compare(f"Allreduce of {figures.size(size)}", *calls, goal=1)
     muster.barrier()
 
 

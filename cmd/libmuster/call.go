@@ -10,6 +10,7 @@ import "C"
 import (
 	"context"
 	"fmt"
+	"math"
 	"time"
 	"unsafe"
 
@@ -108,7 +109,14 @@ const (
 )
 
 func (c *call) Err() error {
-	s, now := &c.state, C.int64_t(time.Since(loaded))
+	s := &c.state
+	if s.checked == 0 { // most calls ask only once, and without a timeout they need not read the clock
+		s.checked = 1
+		if math.IsInf(float64(c.timeout), 1) {
+			return nil
+		}
+	}
+	now := C.int64_t(time.Since(loaded))
 	switch {
 	case s.over != 0:
 	case s.began == 0:

@@ -51,7 +51,7 @@ typedef struct muster_call {
 
 	struct { // the library's own; zero at the start
 		int64_t began, asked;
-		int over;
+		int checked, over;
 	} state;
 } muster_call;
 

@@ -4,6 +4,7 @@
 // What is used of Python is declared here, not taken from Python.h: it is all in the stable ABI, so one library serves
 // every interpreter, and building it needs none. The references are weak, so that other programs can load it too.
 
+#include <limits.h>
 #include <pthread.h>
 #include <stdlib.h>
 #include <sys/types.h>
@@ -25,12 +26,12 @@ typedef struct {
 
 typedef struct {
 	const char *name;
-	PyObject *(*function)(PyObject *self, PyObject *args);
+	PyObject *(*function)(PyObject *self, PyObject *const *args, ssize_t count);
 	int flags;
 	const char *doc;
 } PyMethodDef;
 
-enum { METH_VARARGS = 1, PyBUF_SIMPLE = 0 };
+enum { METH_FASTCALL = 0x80, PyBUF_SIMPLE = 0 };
 
 #define PYTHON extern __attribute__((weak))
 PYTHON int PyArg_ParseTuple(PyObject *, const char *, ...);
@@ -38,11 +39,15 @@ PYTHON void PyBuffer_Release(Py_buffer *);
 PYTHON PyObject *PyCFunction_NewEx(PyMethodDef *, PyObject *, PyObject *);
 PYTHON int PyErr_CheckSignals(void);
 PYTHON PyObject *PyErr_Occurred(void);
+PYTHON void PyErr_SetString(PyObject *, const char *);
 PYTHON void PyEval_RestoreThread(PyThreadState *);
 PYTHON PyThreadState *PyEval_SaveThread(void);
+PYTHON double PyFloat_AsDouble(PyObject *);
+PYTHON long long PyLong_AsLongLong(PyObject *);
 PYTHON int PyObject_CheckBuffer(PyObject *);
 PYTHON int PyObject_GetBuffer(PyObject *, Py_buffer *, int);
 PYTHON PyObject *Py_BuildValue(const char *, ...);
+PYTHON PyObject _Py_NoneStruct, *PyExc_OverflowError, *PyExc_TypeError;
 
 typedef struct {
 	muster_call call; // first, so that a pointer to it is one to the whole
@@ -64,8 +69,11 @@ static int run_signal_handlers(muster_call *call) {
 	return raised;
 }
 
-// locate takes a contiguous buffer, which view then holds, or a pair of address and size.
+// locate takes a contiguous buffer, which view then holds, or a pair of address and size, or None.
 static int locate(PyObject *object, muster_buffer *buffer, Py_buffer *view) {
+	if (object == &_Py_NoneStruct) {
+		return 1;
+	}
 	if (!PyObject_CheckBuffer(object)) {
 		return PyArg_ParseTuple(object, "KL", &buffer->data, &buffer->size);
 	}
@@ -76,23 +84,52 @@ static int locate(PyObject *object, muster_buffer *buffer, Py_buffer *view) {
 	return 1;
 }
 
-// run(verb, group, timeout, element, op, peer, tag, dst, src, dst_counts, src_counts, request) returns None or the
-// error's JSON. The arguments after timeout may be left off.
-static PyObject *run(PyObject *self, PyObject *args) {
-	enum { BUFFERS = 4 };
+static int to_int64(PyObject *object, int64_t *value) {
+	*value = PyLong_AsLongLong(object);
+	return *value != -1 || !PyErr_Occurred();
+}
+
+static int to_int(PyObject *object, int *value) {
+	int64_t wide;
+	if (!to_int64(object, &wide)) {
+		return 0;
+	}
+	if (wide < INT_MIN || wide > INT_MAX) {
+		PyErr_SetString(PyExc_OverflowError, "a rank must fit in 32 bits");
+		return 0;
+	}
+	*value = wide;
+	return 1;
+}
+
+static int to_double(PyObject *object, double *value) {
+	*value = PyFloat_AsDouble(object);
+	return *value != -1 || !PyErr_Occurred();
+}
+
+enum { VERB, GROUP, TIMEOUT, ELEMENT, OP, PEER, TAG, DST, SRC, DST_COUNTS, SRC_COUNTS, REQUEST, ARGUMENTS };
+
+// run takes the arguments above, and returns None or the error's JSON. Those after the tag may be left off.
+static PyObject *run(PyObject *self, PyObject *const *args, ssize_t count) {
+	enum { BUFFERS = REQUEST - DST };
 	python_call c = {.call.interrupted = run_signal_handlers};
 	muster_call *call = &c.call;
 	muster_buffer *buffers[BUFFERS] = {&call->dst, &call->src, &call->dst_counts, &call->src_counts};
-	PyObject *objects[BUFFERS] = {0}, *result = NULL;
+	PyObject *result = NULL;
 	Py_buffer views[BUFFERS];
 
-	int ok = PyArg_ParseTuple(args, "iid|iiiLOOOOL", &call->verb, &call->group, &call->timeout, &call->element, &call->op,
-	                          &call->peer, &call->tag, &objects[0], &objects[1], &objects[2], &objects[3],
-	                          &call->request);
+	if (count <= TAG || count > ARGUMENTS) {
+		PyErr_SetString(PyExc_TypeError, "run takes 7 to 12 arguments");
+		return NULL;
+	}
+	int ok = to_int(args[VERB], &call->verb) && to_int(args[GROUP], &call->group) &&
+	         to_double(args[TIMEOUT], &call->timeout) && to_int(args[ELEMENT], &call->element) &&
+	         to_int(args[OP], &call->op) && to_int(args[PEER], &call->peer) && to_int64(args[TAG], &call->tag) &&
+	         (count <= REQUEST || to_int64(args[REQUEST], &call->request));
 	int located = 0;
-	for (; ok && located < BUFFERS && objects[located]; located++) {
+	for (; ok && located < BUFFERS && DST + located < count; located++) {
 		views[located].obj = NULL;
-		ok = locate(objects[located], buffers[located], &views[located]);
+		ok = locate(args[DST + located], buffers[located], &views[located]);
 	}
 	if (ok) {
 		c.thread = PyEval_SaveThread();
@@ -102,14 +139,16 @@ static PyObject *run(PyObject *self, PyObject *args) {
 		free(failure);
 	}
 	while (located-- > 0) {
-		PyBuffer_Release(&views[located]);
+		if (views[located].obj) {
+			PyBuffer_Release(&views[located]);
+		}
 	}
 	return result;
 }
 
 // muster_python returns run. The caller holds the interpreter's lock, and names its main thread.
 PyObject *muster_python(unsigned long thread) {
-	static PyMethodDef definition = {"run", run, METH_VARARGS, NULL};
+	static PyMethodDef definition = {"run", run, METH_FASTCALL, NULL};
 	main_thread = thread;
 	return PyCFunction_NewEx(&definition, NULL, NULL);
 }

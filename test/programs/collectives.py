@@ -74,10 +74,12 @@ assert world.all_gather_object(names[rank]) == names
 
 # Refused before anything is sent, so the group stays usable.
 grid = np.zeros((3, 3))
+world.all_reduce(grid)  # an array of a dtype that has been seen is inspected another way
 for error, words, call in [
     (ValueError, "contiguous", lambda: world.all_reduce(grid[:, 0])),
     (ValueError, "contiguous", lambda: world.all_reduce(grid.T)),
     (ValueError, "read-only", lambda: world.all_reduce(b"1234")),
+    (ValueError, "read-only", lambda: world.all_reduce(np.frombuffer(bytes(8)))),
     (TypeError, "not list", lambda: world.all_reduce([1.0])),
     (TypeError, "pointers", lambda: world.broadcast(np.array([None]))),
     (TypeError, "pointers", lambda: world.broadcast(np.zeros(1, "i4,O"))),

@@ -22,7 +22,7 @@ _CARRIED = {
     "complex128": ("float64", ("sum", "average")),
 }
 
-Region = memoryview | tuple[int, int]  # or an address and a size
+Region = memoryview | tuple[int, int]  # or another buffer; or an address and a size
 
 
 class Element:
@@ -62,9 +62,13 @@ def _of_dtype(dtype: Any) -> Element:
 
 
 _tensors: set[type] = set()
+_arrays: dict[type, dict[object, Element]] = {}  # for numpy's arrays, the dtypes of numbers that have been seen
 
 
 def inspect(data: Any, written: bool) -> tuple[Region, Element]:
+    # A memoryview of an array takes a quarter of a small call, mostly to describe its dtype.
+    if (dtypes := _arrays.get(type(data))) and (element := dtypes.get(data.dtype)) and data.flags.carray:
+        return data, element
     if type(data) in _tensors:
         return _inspect_tensor(data)
     try:
@@ -78,7 +82,10 @@ def inspect(data: Any, written: bool) -> tuple[Region, Element]:
         raise ValueError("a collective's buffer must be contiguous, in C order: numpy.ascontiguousarray makes a copy")
     if written and view.readonly:
         raise ValueError("this collective writes to a buffer that is read-only")
-    return view, _of_format(view.format, view.itemsize)
+    element = _of_format(view.format, view.itemsize)
+    if element.ops and type(data) is getattr(sys.modules.get("numpy"), "ndarray", None):
+        _arrays.setdefault(type(data), {})[data.dtype] = element
+    return view, element
 
 
 def _inspect_tensor(tensor: Any) -> tuple[Region, Element]:

@@ -60,7 +60,20 @@ class Group:
     def __reduce__(self) -> tuple[object, ...]:
         return group, (self.name,)  # in another process, its own group of that name
 
-    def _run(self, verb: int, timeout: float | None, *args: object) -> None:
+    def _run(
+        self,
+        verb: int,
+        timeout: float | None,
+        element: int = 0,
+        op: int = 0,
+        peer: int = 0,
+        tag: int = 0,
+        dst: object = None,
+        src: object = None,
+        dst_counts: object = None,
+        src_counts: object = None,
+    ) -> None:
+        """The arguments are spelled out, since packing and unpacking them would take a tenth of a small call."""
         if _turn():
             _job.check_turn()
         if timeout is None:
@@ -69,7 +82,8 @@ class Group:
             raise ValueError(f"a timeout must be a positive number of seconds, not {timeout!r}")
         if self._settle and verb < _SEND:
             self._settle()
-        if failure := self._library.run(verb, self._handle, timeout, *args):
+        run = self._library.run
+        if failure := run(verb, self._handle, timeout, element, op, peer, tag, dst, src, dst_counts, src_counts):
             raise from_reply(json.loads(failure))
 
     def barrier(self, timeout: float | None = None) -> None:
