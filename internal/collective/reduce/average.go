@@ -35,11 +35,17 @@ func MayOverflow(t Type, data []byte, n int) bool {
 		signs |= 1 << (shift + width - 1)
 		margins |= margin << shift
 	}
+	var carries uint64
+	for vectors.carries != nil && len(data) >= vectors.vectorSize {
+		const atOnce = 1 << 20 // assembly cannot be preempted
+		done := min(vectors.prefix(data), atOnce)
+		carries |= vectors.carries(&data[0], done, ^signs, margins)
+		data = data[done:]
+	}
 	const step = 32
 	var tail [step]byte
 	whole := len(data) - len(data)%step
 	copy(tail[:], data[whole:])
-	var carries uint64
 	for _, part := range [...][]byte{data[:whole], tail[:]} {
 		for w := elements[uint64](part); len(w) >= 4; w = w[4:] {
 			carries |= (w[0]&^signs + margins) | (w[1]&^signs + margins) | (w[2]&^signs + margins) | (w[3]&^signs + margins)

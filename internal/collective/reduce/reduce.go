@@ -1,6 +1,6 @@
-// Package reduce holds the typed kernels behind the reductions: AVX2 where the CPU has it, plain Go elsewhere.
+// Package reduce holds the typed kernels behind the reductions: AVX-512, AVX2 or NEON, or else plain Go.
 //
-// Both give the same bits, except that a NaN may come out as another NaN. Min and Max behave as Go's min and max do:
+// All give the same bits, except that a NaN may come out as another NaN. Min and Max behave as Go's min and max do:
 // a NaN wins, and -0 is less than +0. Integers wrap. The 16-bit floats are computed in float32 and rounded to nearest
 // even after each step. Buffers need no alignment.
 package reduce
@@ -78,14 +78,27 @@ func Combine(t Type, op Op, dst, a, b []byte) {
 		op = Sum
 	}
 	a, b = a[:len(dst)], b[:len(dst)]
-	if done := combineVectors(t, op, dst, a, b); done < len(dst) {
+	done := 0
+	if kernel, n := vectors.combine[t][op], vectors.prefix(dst); kernel != nil && n > 0 {
+		kernel(&dst[0], &a[0], &b[0], n)
+		done = n
+	}
+	if done < len(dst) {
 		combinePlain(t, op, dst[done:], a[done:], b[done:])
 	}
 }
 
 // Divide divides every element, which must be a float, by n.
 func Divide(t Type, data []byte, n int) {
-	if done := divideVectors(t, data, n); done < len(data) {
+	kernel, by, done := vectors.divide[t], float64(n), 0
+	if n&(n-1) == 0 { // the reciprocal is exact, so the product has the quotient's bits, and is quicker
+		kernel, by = vectors.multiply[t], 1/by
+	}
+	if prefix := vectors.prefix(data); kernel != nil && prefix > 0 {
+		kernel(&data[0], prefix, by)
+		done = prefix
+	}
+	if done < len(data) {
 		dividePlain(t, data[done:], n)
 	}
 }

@@ -64,10 +64,42 @@ func mustEqual(t *testing.T, typ Type, op Op, got, want []byte) {
 	}
 }
 
-func TestKernelsMatchPlainGo(t *testing.T) {
+func withEachInstructionSet(t *testing.T, test func(*testing.T)) {
+	defer func(best *kernels) { vectors = best }(vectors)
+	for _, vectors = range append(supported(), &plain) {
+		t.Run(vectors.name, test)
+	}
+}
+
+func TestKernels(t *testing.T) {
+	withEachInstructionSet(t, func(t *testing.T) {
+		t.Run("match plain Go", matchPlainGo)
+		t.Run("give known results", giveKnownResults)
+		t.Run("notice a large float anywhere", noticeALargeFloat)
+	})
+}
+
+func noticeALargeFloat(t *testing.T) {
+	const count = 301
+	for typ, large := range map[Type]float64{Float16: 6e4, BFloat16: 3e38, Float32: 3e38, Float64: 1e308} {
+		small := bytes.Repeat(encode(typ, -large/100), count)
+		if MayOverflow(typ, small, 2) {
+			t.Errorf("two of %v are too much for %v", -large/100, typ)
+		}
+		for i := range count {
+			data := slices.Clone(small)
+			copy(data[i*typ.Size():], encode(typ, large*float64(1-i%2*2)))
+			if !MayOverflow(typ, data, 2) {
+				t.Fatalf("element %d of %v was missed", i, typ)
+			}
+		}
+	}
+}
+
+func matchPlainGo(t *testing.T) {
 	r := rand.New(rand.NewPCG(1, 1))
 	for typ := range numTypes {
-		for _, n := range []int{0, 1, 3, 4, 7, 8, 15, 16, 17, 31, 32, 33, 63, 64, 65, 127, 128, 129, 161, 5000} {
+		for _, n := range []int{0, 1, 3, 4, 7, 8, 15, 16, 17, 31, 32, 33, 63, 64, 65, 127, 128, 129, 161, 321, 5000} {
 			for op := range Average {
 				a, b, want := random(r, typ, n), random(r, typ, n), make([]byte, n*typ.Size())
 				combinePlain(typ, op, want, a, b)
@@ -81,16 +113,18 @@ func TestKernelsMatchPlainGo(t *testing.T) {
 				Combine(typ, op, inPlace, a, b)
 				mustEqual(t, typ, op, inPlace, want)
 			}
-			got, by := random(r, typ, n), 1+r.IntN(300)
-			want := slices.Clone(got)
-			Divide(typ, got, by)
-			dividePlain(typ, want, by)
-			mustEqual(t, typ, Average, got, want)
+			for _, by := range []int{1 + r.IntN(300), 1 << r.IntN(30)} {
+				got := random(r, typ, n)
+				want := slices.Clone(got)
+				Divide(typ, got, by)
+				dividePlain(typ, want, by)
+				mustEqual(t, typ, Average, got, want)
+			}
 		}
 	}
 }
 
-func TestKnownResults(t *testing.T) {
+func giveKnownResults(t *testing.T) {
 	minusZero, nan := math.Copysign(0, -1), math.NaN()
 	for typ := range numTypes {
 		type row struct {
@@ -108,7 +142,7 @@ func TestKnownResults(t *testing.T) {
 				row{Min, nan, 1, nan}, row{Max, 1, nan, nan})
 		}
 		for _, r := range rows {
-			fill := func(v float64) []byte { return bytes.Repeat(encode(typ, v), 33) }
+			fill := func(v float64) []byte { return bytes.Repeat(encode(typ, v), 65) }
 			got := fill(r.a)
 			Combine(typ, r.op, got, got, fill(r.b))
 			if r.op == Average {
@@ -138,6 +172,22 @@ func TestHalvesRoundToNearestEven(t *testing.T) {
 			if want := [...]uint16{h, h | 0x8000, h, h + h&1, h + 1}; got != want {
 				t.Fatalf("around %#x: got %x, want %x", h, got, want)
 			}
+		}
+	}
+}
+
+// BenchmarkSum adds one frame to another, both in the cache.
+func BenchmarkSum(b *testing.B) {
+	defer func(best *kernels) { vectors = best }(vectors)
+	x, y := make([]byte, 128<<10), make([]byte, 128<<10)
+	for _, typ := range []Type{Float32, Float16, BFloat16} {
+		for _, vectors = range append(supported(), &plain) {
+			b.Run(typ.String()+"/"+vectors.name, func(b *testing.B) {
+				b.SetBytes(int64(len(x)))
+				for b.Loop() {
+					Combine(typ, Sum, x, x, y)
+				}
+			})
 		}
 	}
 }

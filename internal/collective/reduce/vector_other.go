@@ -1,7 +1,5 @@
-//go:build !amd64
+//go:build !amd64 && !arm64
 
 package reduce
 
-func combineVectors(Type, Op, []byte, []byte, []byte) int { return 0 }
-
-func divideVectors(Type, []byte, int) int { return 0 }
+func supported() []*kernels { return nil }

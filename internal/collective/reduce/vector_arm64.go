@@ -1,0 +1,4 @@
+package reduce
+
+// Go itself needs NEON.
+func supported() []*kernels { return []*kernels{&neon} }
