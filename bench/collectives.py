@@ -19,6 +19,7 @@ PEERS = {"Open MPI": "openmpi5", "MPICH": "torch"}  # and their test beds
 OPERATIONS = {
     "barrier": "Barrier",
     "allreduce": "Allreduce",
+    "average": "Average",
     "broadcast": "Broadcast",
     "allgather": "Allgather",
     "reducescatter": "Reduce-scatter",
@@ -36,12 +37,23 @@ class Scenario:
     goal_from: int = 0  # the smallest size that it applies to
     tcp: bool = False
     floor: bool = False
+    fresh: bool = False  # the input is written before each call
+    sizes: tuple[int, ...] = (1 << 10, 64 << 10, 1 << 20, 64 << 20)
     peers: tuple[str, ...] = ("Open MPI",)  # MPICH never yields a CPU, and would share memory in place of TCP
     operations: tuple[str, ...] = ("barrier", "allreduce")
 
 
 SCENARIOS = {
     "shm": Scenario("Go, 2 ranks", ranks=2, goal=0.7, floor=True, peers=tuple(PEERS), operations=tuple(OPERATIONS)),
+    "fresh": Scenario(
+        "Go, 2 ranks, inputs just written",
+        ranks=2,
+        goal=1,
+        fresh=True,
+        sizes=(64 << 10, 1 << 20),
+        peers=tuple(PEERS),
+        operations=("allreduce", "broadcast", "allgather", "reducescatter", "alltoall"),
+    ),
     "crowded": Scenario(f"Go, {2 * CPUS} ranks on {CPUS} cores", ranks=2 * CPUS, goal=1),
     "tcp": Scenario("Go, 2 ranks over TCP", ranks=2, goal=1, goal_from=64 << 10, tcp=True),
 }
@@ -71,7 +83,7 @@ def build(peer: str) -> None:
     bed = BEDS / PEERS[peer]
     if not bed.exists():
         sys.exit(f"{peer} is missing: run test/beds/install.sh")
-    flags = {"CGO_CFLAGS": f"-O2 -I{bed}/include", "CGO_LDFLAGS": f"-L{bed}/lib -Wl,-rpath,{bed}/lib"}
+    flags = {"CGO_CFLAGS": f"-O3 -march=native -I{bed}/include", "CGO_LDFLAGS": f"-L{bed}/lib -Wl,-rpath,{bed}/lib"}
     command = ["go", "build", "-buildvcs=false", "-tags", "mpi", "-o", program(peer), "./bench/paired"]
     subprocess.run(command, cwd=REPOSITORY, env=ENV | flags, check=True)
 
@@ -90,7 +102,8 @@ def launcher(peer: str, scenario: Scenario) -> list[str]:
 
 def measure(peer: str, scenario: Scenario, cases: list[Case], rounds: int) -> list[tuple[Case, Round]]:
     names = {f"{case.operation}:{case.size}": case for case in cases}
-    command = [*launcher(peer, scenario), program(peer), f"-rounds={rounds}", f"-floor={scenario.floor}", *names]
+    flags = [f"-rounds={rounds}", f"-floor={scenario.floor}", f"-fresh={scenario.fresh}"]
+    command = [*launcher(peer, scenario), program(peer), *flags, *names]
     output = subprocess.run(command, stdout=subprocess.PIPE, text=True, env=ENV, check=True, timeout=600).stdout
     return [(names[name], Round(*map(float, times))) for name, *times in map(str.split, output.splitlines())]
 
@@ -116,7 +129,7 @@ def compare(scenario: Scenario, args: argparse.Namespace) -> None:
     cases = [
         Case(operation, size)
         for operation in args.operations or scenario.operations
-        for size in ([0] if operation == "barrier" else args.sizes)
+        for size in ([0] if operation == "barrier" else args.sizes or scenario.sizes)
     ]
     results: dict[Case, dict[str, list[Round]]] = defaultdict(lambda: defaultdict(list))
     for _ in range(args.launches):
@@ -134,7 +147,7 @@ def main() -> None:
     parser.add_argument("--scenarios", nargs="+", choices=SCENARIOS, default=list(SCENARIOS))
     parser.add_argument("--peers", nargs="+", choices=PEERS, help="in place of each scenario's own")
     parser.add_argument("--operations", nargs="+", choices=OPERATIONS, help="in place of each scenario's own")
-    parser.add_argument("--sizes", nargs="+", type=int, default=[1 << 10, 64 << 10, 1 << 20, 64 << 20])
+    parser.add_argument("--sizes", nargs="+", type=int, help="in place of each scenario's own")
     parser.add_argument("--launches", type=int, default=3, help="of each peer")
     parser.add_argument("--rounds", type=int, default=7, help="in each launch")
     parser.add_argument("--no-build", action="store_true", help="run the programs that an earlier run left in bin/")

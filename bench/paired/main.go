@@ -30,6 +30,7 @@ const batchSeconds = 0.005
 var (
 	rounds    = flag.Int("rounds", 9, "batches of each contender")
 	withFloor = flag.Bool("floor", false, "time the floor too, which needs a CPU for each rank")
+	fresh     = flag.Bool("fresh", false, "write the input before each call, and count that in its time")
 )
 
 // MPI is called from the thread that started it.
@@ -83,6 +84,9 @@ func newCase(g *muster.Group, operation string, count int) *benchmarkCase {
 	case "allreduce":
 		c.operation, c.want = C.ALLREDUCE, sum
 		c.call = func() error { return muster.AllReduce(ctx, g, c.dst, muster.Sum) }
+	case "average":
+		c.operation, c.want = C.AVERAGE, func(i int) float32 { return sum(i) / float32(n) }
+		c.call = func() error { return muster.AllReduce(ctx, g, c.dst, muster.Average) }
 	case "broadcast":
 		c.operation, c.want = C.BROADCAST, func(i int) float32 { return value(0, i) }
 		c.call = func() error { return muster.Broadcast(ctx, g, c.dst, 0) }
@@ -117,6 +121,25 @@ func (c *benchmarkCase) mpi(calls int) {
 	C.run_mpi(c.operation, floats(c.dst), C.size_t(len(c.dst)), floats(c.src), C.size_t(len(c.src)), C.long(calls))
 }
 
+// rewriting writes the input before each call, as a program does that has just computed it. Left alone, it stays in
+// the cache of a peer that reads it where it lies. The call into C adds about 50 ns to each of MPI's.
+func (c *benchmarkCase) rewriting(run contender) contender {
+	return func(calls int) {
+		for range calls {
+			clear(c.input())
+			run(1)
+		}
+	}
+}
+
+// input is what this rank contributes.
+func (c *benchmarkCase) input() []float32 {
+	if c.operation == C.BROADCAST && c.world.Rank() != 0 {
+		return nil
+	}
+	return c.src
+}
+
 func (c *benchmarkCase) floor() contender {
 	count := len(c.dst)
 	if c.operation == C.BROADCAST && c.world.Rank() == 0 {
@@ -133,8 +156,11 @@ func floats(values []float32) *C.float { return (*C.float)(unsafe.SliceData(valu
 
 func (c *benchmarkCase) compare(name string) {
 	contenders := []contender{c.muster, c.mpi}
-	for _, each := range contenders {
+	for i, each := range contenders {
 		c.check(name, each)
+		if *fresh {
+			contenders[i] = c.rewriting(each)
+		}
 	}
 	if *withFloor {
 		contenders = append(contenders, c.floor())

@@ -39,6 +39,12 @@ void run_mpi(enum operation operation, float *dst, size_t outputs, float *src, s
 		case ALLREDUCE:
 			MPI_Allreduce(MPI_IN_PLACE, dst, outputs, MPI_FLOAT, MPI_SUM, world);
 			break;
+		case AVERAGE: // which MPI lacks
+			MPI_Allreduce(MPI_IN_PLACE, dst, outputs, MPI_FLOAT, MPI_SUM, world);
+			for (size_t j = 0; j < outputs; j++) {
+				dst[j] /= size;
+			}
+			break;
 		case BROADCAST:
 			MPI_Bcast(dst, outputs, MPI_FLOAT, 0, world);
 			break;

@@ -2,7 +2,7 @@
 
 #include <stddef.h>
 
-enum operation { BARRIER, ALLREDUCE, BROADCAST, ALLGATHER, REDUCESCATTER, ALLTOALL };
+enum operation { BARRIER, ALLREDUCE, AVERAGE, BROADCAST, ALLGATHER, REDUCESCATTER, ALLTOALL };
 
 void start_mpi(void);
 void stop_mpi(void);
