@@ -172,6 +172,21 @@ func TestALoneLargeFloatIsNoticed(t *testing.T) {
 	}
 }
 
+func TestALargeFloatInOneStretchLeavesTheOthersRight(t *testing.T) {
+	const size, count = 2, segment
+	w := newWorld(t, size, sharedMemory)
+	half := func(value float32) []byte { return binary.LittleEndian.AppendUint16(nil, reduce.ToFloat16(value)) }
+	for _, at := range []int{0, count/2 + count/7, count - 1} {
+		inputs, want := [][]byte{bytes.Repeat(half(1), count), bytes.Repeat(half(2), count)}, bytes.Repeat(half(1.5), count)
+		for _, data := range [][]byte{inputs[0], inputs[1], want} {
+			copy(data[2*at:], half(65000))
+		}
+		if !bytes.Equal(w.averageEveryWay(reduce.Float16, inputs, at%size), want) {
+			t.Errorf("with a large float at %d, the averages are wrong", at)
+		}
+	}
+}
+
 // More ranks than a test can connect, so this does the kernels' steps without links.
 func TestAveragesOfManyRanks(t *testing.T) {
 	r := rand.New(rand.NewPCG(1, 1))

@@ -19,7 +19,8 @@ type fullMesh struct {
 // A layout is how a group lies on hosts. It follows from Config.Hosts, so that a rank needs the addresses of only
 // those members that it talks to.
 type layout struct {
-	all *fullMesh
+	all     *fullMesh
+	oneHost bool
 	// These are nil where all is good enough: on one host with few ranks, or with one rank on each.
 	hosts   [][]int // the positions in the group of each host's ranks, its leader first
 	ownHost int     // this rank's host
@@ -42,6 +43,7 @@ func (g *Group) newLayout() *layout {
 		hosts[host] = append(hosts[host], position)
 	}
 	l := &layout{all: g.newFullMesh(job.RanksWhere(len(g.ranks), func(int) bool { return true }))}
+	l.oneHost = len(hosts) == 1
 	if len(hosts) < len(g.ranks) {
 		l.all.chunk = g.endpoint.localChunk
 	}

@@ -9,17 +9,66 @@ func (c *call) reduction(dst, src []byte) *Error {
 	if c.op != reduce.Average || len(src) == 0 || len(c.group.ranks) == 1 {
 		return c.combine(dst, src)
 	}
-	// A wide sum takes several times as long, and floats seldom need one.
-	if c.element.Float() {
-		needed, err := c.onAnyRank(reduce.MayOverflow(c.element, src, len(c.group.ranks)))
-		if err != nil {
+	blocks, _ := c.blocks()
+	blockSize := len(src) / blocks
+	stretch := blockSize
+	if l := c.group.layout; l.hosts == nil && l.oneHost {
+		// Agreeing costs little here, and a stretch that has been searched is still in the cache when it is sent.
+		const cached = 512 << 10
+		stretch = share(max(cached, len(l.all.links)*l.all.chunk), blocks)
+	}
+	for from := 0; from < blockSize; from += stretch {
+		if err := c.average(dst, src, from, min(from+stretch, blockSize)); err != nil {
 			return err
 		}
-		if !needed {
-			return c.combine(dst, src)
+	}
+	return nil
+}
+
+// blocks returns how many blocks the input has, and which of them gives this rank's result.
+func (c *call) blocks() (count, own int) {
+	if c.header.Verb == reduceScatter {
+		return len(c.group.ranks), c.group.me
+	}
+	return 1, 0
+}
+
+// between is data[from:to], or nil for a rank that has no data.
+func between(data []byte, from, to int) []byte {
+	if len(data) == 0 {
+		return nil
+	}
+	return data[from:to]
+}
+
+// average takes a stretch of each block. A wide sum takes several times as long as a plain one, and floats seldom need it.
+func (c *call) average(dst, src []byte, from, to int) *Error {
+	g := c.group
+	blocks, _ := c.blocks()
+	stretchOf := func(block int) []byte { return piece(src, block, len(src)/blocks)[from:to] }
+	wide := true
+	if c.element.Float() {
+		large := false
+		for b := 0; b < blocks && !large; b++ {
+			large = reduce.MayOverflow(c.element, stretchOf(b), len(g.ranks))
+		}
+		var err *Error
+		if wide, err = c.onAnyRank(large); err != nil {
+			return err
 		}
 	}
-	return c.wideAverage(dst, src)
+	switch {
+	case wide:
+		return c.wideAverage(dst, src, from, to)
+	case blocks == 1:
+		return c.combine(between(dst, from, to), src[from:to])
+	case g.layout.hosts != nil: // the stretch is the whole
+		return c.combine(dst, src)
+	}
+	for b := range blocks {
+		g.out[b] = stretchOf(b)
+	}
+	return c.reduceScatter(g.layout.all, dst[from:to], blocks)
 }
 
 // combine is reduction with c.op applied to c.element, whether or not that overflows.
@@ -66,14 +115,12 @@ func (c *call) onAnyRank(here bool) (bool, *Error) {
 	return flag[0] != 0, err
 }
 
-// wideAverage sums in a wider type. It takes a stretch of each block at a time, so that its buffers are bounded.
-func (c *call) wideAverage(dst, src []byte) *Error {
+// wideAverage sums in a wider type. It takes a part of the stretch at a time, so that its buffers are bounded.
+func (c *call) wideAverage(dst, src []byte, from, to int) *Error {
 	g, element := c.group, c.element
 	wideElement, growth := element.Wide()
-	blocks, own := 1, 0
-	if c.header.Verb == reduceScatter {
-		blocks, own = len(g.ranks), g.me
-	}
+	blocks, own := c.blocks()
+	defer func() { c.element, c.op = element, reduce.Average }()
 	inPlace := func(data []byte, t reduce.Type, op reduce.Op) (result []byte, _ *Error) {
 		if len(dst) > 0 {
 			result = piece(data, own, len(data)/blocks)
@@ -82,11 +129,11 @@ func (c *call) wideAverage(dst, src []byte) *Error {
 		return result, c.combine(result, data)
 	}
 	blockSize, stretch := len(src)/blocks, share(segment/growth, blocks)
-	for s := range pieces(blockSize, stretch) {
-		size := min(stretch, blockSize-s*stretch)
+	for ; from < to; from += stretch {
+		size := min(stretch, to-from)
 		narrow, wide := grow(&g.narrow, blocks*size), grow(&g.wide, blocks*size*growth)
 		for b := range blocks {
-			copy(piece(narrow, b, size), src[b*blockSize+s*stretch:])
+			copy(piece(narrow, b, size), src[b*blockSize+from:])
 		}
 		reduce.Widen(element, wide, narrow, len(g.ranks))
 		sums, err := inPlace(wide, wideElement, reduce.Sum)
@@ -97,7 +144,7 @@ func (c *call) wideAverage(dst, src []byte) *Error {
 		if err != nil {
 			return err
 		}
-		result := piece(dst, s, stretch)
+		result := between(dst, from, from+size)
 		copy(result, averages)
 		reduce.Narrow(element, result, sums, len(g.ranks))
 	}
