@@ -256,6 +256,36 @@ def test_each_driver_gets_what_its_own_task_prints(muster):
     served.wait()
 
 
+def test_one_tasks_result_does_not_tear_the_line_of_another(muster):
+    driver = muster.script("""
+        import asyncio, os, muster
+
+        async def begin_a_line():
+            print("begun", end="")
+            muster.state["rest"] = asyncio.Event()
+            await muster.state["rest"].wait()
+            print(" and ended")
+
+        def speak():
+            print("other")
+            open("spoken", "x").close()
+
+        async def end_the_line():
+            while not os.path.exists("spoken"):
+                await asyncio.sleep(0.01)
+            muster.state["rest"].set()
+
+        with muster.Pool(2) as pool:
+            first, second = pool.options(ranks=[0]), pool.options(ranks=[1])
+            first.submit(begin_a_line)
+            first.submit_sync(int)
+            second.submit(speak)
+            first.submit_sync(end_the_line)
+    """)
+    job = muster.spawn(sys.executable, driver).wait()
+    assert job.lines == ["[0] begun and ended", "[1] other"]
+
+
 def test_a_death_ends_the_overlapping_tasks_that_need_the_rank_and_no_others(pool):
     survivor, doomed = pool.options(ranks=[0]).submit(meet, 2, "kept"), pool.submit(forever, "doomed")
     os.kill(pool.submit_sync(os.getpid)[1], signal.SIGKILL)

@@ -113,7 +113,7 @@ func (a *Agent) serveClient(link wire.Link, pid int, first ...wire.Frame) {
 		return
 	}
 	var worker *member
-	inPdb := false
+	var inPdb, overlaps bool // the latter from the first task that does
 	forward := func(f wire.Frame) {
 		defer f.Body.Release()
 		switch m := f.Message.(type) {
@@ -143,13 +143,18 @@ func (a *Agent) serveClient(link wire.Link, pid int, first ...wire.Frame) {
 			if worker == nil {
 				return
 			}
-			worker.flushOutput() // what a task printed comes before its result
+			if overlaps { // either way, what a task printed comes before its result
+				worker.flushBeside()
+			} else {
+				worker.flushOutput()
+			}
 			number := f.Call
 			defer a.loop.Post(func() { worker.taskDone(number) })
 		case proto.Overlap:
 			if worker == nil {
 				return
 			}
+			overlaps = true
 			number := f.Call
 			defer a.loop.Post(func() { worker.overlap(number) })
 		case proto.Redirect:

@@ -69,6 +69,19 @@ func (m *member) flushOutput() {
 	m.stderr.Flush()
 }
 
+// flushBeside is flushOutput for a result that comes while tasks overlap. If the worker has gone on with another, an
+// unfinished line may be that one's. It runs off the loop.
+func (m *member) flushBeside() {
+	var others bool
+	m.group.agent.loop.Call(func() { others = len(m.tasks)+len(m.overlapping) > 1 })
+	if !others {
+		m.flushOutput()
+		return
+	}
+	m.stdout.FlushLines()
+	m.stderr.FlushLines()
+}
+
 // redirectFor runs off the loop.
 func (a *Agent) redirectFor(c *localClient, driver uint64) {
 	var m *member

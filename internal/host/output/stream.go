@@ -64,16 +64,31 @@ func (s *Stream) Redirect(writer *Writer) { s.writer.Store(writer) }
 func (s *Stream) Flush() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.raw.Control(func(fd uintptr) {
-		for n, more := 0, true; more && n <= maxInPipe; n += readSize {
-			more, _ = s.read(fd)
-		}
-	})
+	s.drain()
 	s.showPending(false)
 	if s.open != nil {
 		s.open.ReleaseLine()
 		s.open = nil
 	}
+}
+
+// FlushLines is Flush for a pipe that is still being written to: an unfinished line goes on waiting for its end.
+func (s *Stream) FlushLines() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.drain()
+	if end := bytes.LastIndexByte(s.pending, '\n') + 1; end > 0 {
+		s.show(s.pending[:end], false)
+		s.pending, s.open = s.pending[end:], nil
+	}
+}
+
+func (s *Stream) drain() {
+	s.raw.Control(func(fd uintptr) {
+		for n, more := 0, true; more && n <= maxInPipe; n += readSize {
+			more, _ = s.read(fd)
+		}
+	})
 }
 
 // AwaitEnd reports whether every writer has closed the pipe, and all has been relayed, within the time.
