@@ -27,8 +27,11 @@ def main():
     args = parser.parse_args()
     if os.geteuid() != 0:
         parser.error("namespaces need root")
-    for build in ["make", "--silent", "build"], ["go", "build", "-o", GANG, f"./{GANG_PACKAGE}"]:
-        subprocess.run(build, cwd=REPOSITORY, env=os.environ | {"CGO_ENABLED": "0"}, check=True)
+    for build in (
+        ["make", "--silent", "build"],
+        ["env", "CGO_ENABLED=0", "go", "build", "-o", GANG, f"./{GANG_PACKAGE}"],
+    ):
+        subprocess.run(build, cwd=REPOSITORY, check=True)
     if args.keep:
         args.keep.mkdir(parents=True, exist_ok=True)
 
@@ -53,7 +56,8 @@ def tell(outcome, in_full, keep):
         print(outcome["history"])
     if broken or excused:
         lines = [*broken, *(f"(played again) {finding}" for finding in excused[:-1])]
-        print(f"seed {seed}: {outcome['scenario']}; {', '.join(outcome['faults'])}", *lines, sep="\n  ", flush=True)
+        job = ", ".join([outcome["scenario"], *outcome["features"]])
+        print(f"seed {seed}: {job}; {', '.join(outcome['faults'])}", *lines, sep="\n  ", flush=True)
         if keep:
             (keep / f"{seed}.txt").write_text("\n".join([*broken, outcome["history"], *excused, ""]))
 
@@ -61,6 +65,7 @@ def tell(outcome, in_full, keep):
 def summarise(outcomes):
     tables = {
         "Scenarios": [outcome["scenario"] for outcome in outcomes],
+        "Features": [feature for outcome in outcomes for feature in outcome["features"]],
         "Faults that struck": [fault for outcome in outcomes for fault in outcome["faults"] or ["none"]],
         "Exit statuses": [str(status) for outcome in outcomes for status in outcome["statuses"]],
         "The client with a wrong secret": [fate for outcome in outcomes for fate in outcome["stranger"]],

@@ -33,7 +33,9 @@ def inflict(trial):
             early = not history.noted("step")
             login = trial.plan.ssh and (fault.action, fault.target) == ("kill", "node")
             login = login and not any(p.role == "keeper" for p in targets)
-            history.hits.append(Hit(trial.now(), fault, first.host, first.pid, attempt, early, trial.finishing, login))
+            spared = trial.plan.spare and (trial.plan.command == "run" or first.host != "n1" or fault.target == "ssh")
+            hit = Hit(trial.now(), fault, first.host, first.pid, attempt, early, trial.finishing, login, spared)
+            history.hits.append(hit)
             undo = _strike(trial, fault, targets)
             if fault.lasts:
                 trial.passing += 1

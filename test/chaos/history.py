@@ -1,7 +1,7 @@
 """What happened in a trial, as witnesses other than muster tell it.
 
 The programs write to a journal, which is one pipe, so their notes are in one order. A note is a line of
-`KIND WHO ATTEMPT TEXT`, where WHO is a rank's number, or d0 or d1 for a driver.
+`KIND WHO ATTEMPT HOST TEXT`, where WHO is a rank's number, or d0 or d1 for a driver.
 
     start    muster is about to be run; TEXT is the pid of a bystander
     begin    the rank begins its work in an attempt; TEXT is its pid
@@ -28,6 +28,7 @@ class Note:
     kind: str
     who: str
     attempt: int
+    host: str
     text: str
 
 
@@ -43,6 +44,7 @@ class Hit:
     early: bool  # no rank had begun its work
     late: bool  # the programs had been told to finish
     login: bool  # it killed an ssh login that had yet to bring up its agent
+    spared: bool  # the job has a spare, and may outlive this machine
 
     @property
     def isolates(self):
@@ -56,6 +58,9 @@ class Hit:
         if self.fault.kind == "freeze launcher" and self.early:  # it is thawed at once if it has started no agent
             return False
         if self.login:  # to the launcher that may be a busy sshd, so it logs in again
+            return False
+        # SIGTERM stops the job only through an agent that has joined it.
+        if self.spared and self.fault.target != "launcher" and (self.isolates or self.early):
             return False
         return self.fault.target in ("agent", "node", "ssh", "launcher") and not self.fault.lasts and not self.late
 
@@ -98,11 +103,15 @@ class History:
         """The hits with one of these actions on one of these targets, both given as words."""
         return [h for h in self.hits if h.fault.action in actions.split() and h.fault.target in targets.split()]
 
+    def hosts_of(self, rank):
+        """Where a rank may have run. A spare takes over ranks, and a new leader deals them all again."""
+        return set(self.plan.hosts) if self.plan.spare else {self.plan.host_of(int(rank))}
+
     def isolated(self, host):
         return any(hit.isolates and hit.host in (host, "ctl") for hit in self.hits)
 
     def __str__(self):
-        events = [(n.time, f"{n.kind} {n.who} (attempt {n.attempt}) {n.text}") for n in self.notes]
+        events = [(n.time, f"{n.kind} {n.who} (attempt {n.attempt}, {n.host}) {n.text}") for n in self.notes]
         events += [(h.time, f"*** {h.fault.kind} on {h.host}, pid {h.pid}") for h in self.hits]
         lines = [repr(self.plan), *(f"{time:7.3f} {text}" for time, text in sorted(events))]
         for c in self.commands:

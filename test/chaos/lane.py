@@ -77,7 +77,8 @@ class Site:
             excused = [*broken, str(history)]
         return {
             "seed": seed,
-            "scenario": f"{the_plan.scenario}, {'over ssh' if the_plan.ssh else 'by hand'}",
+            "scenario": the_plan.scenario,
+            "features": the_plan.features,
             "faults": [hit.fault.kind for hit in history.hits] + ["crash rank"] * len(history.noted("crash")),
             "statuses": sorted({c.report["exit_code"] for c in history.commands if c.report}),
             "stranger": [c.stdout.decode().partition(":")[0] for c in history.started("stranger")],

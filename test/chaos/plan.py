@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 SCENARIOS = {
     "run shell": 4,
     "run collectives": 5,
+    "run python": 3,
     "drive go": 3,
-    "drive python": 1.5,
+    "drive python": 2.5,
     "serve go": 3,
-    "serve python": 1,
+    "serve python": 1.5,
 }
 
 # Seconds. They are short so that seeds are quick, and a trial multiplies them by its patience.
@@ -21,6 +22,7 @@ BRIEF = 0.4
 ACTIONS = {
     "rank": ["kill", "kill", "term", "freeze"],
     "keeper": ["kill", "kill", "term", "freeze"],
+    "parent": ["kill"],
     "agent": ["kill", "term", "freeze"],
     "node": ["kill", "freeze", "cut", "cut"],
     "driver": ["kill", "term", "freeze"],
@@ -78,10 +80,18 @@ class Plan:
     restart_at: int | None  # the first driver calls restart() after this many rounds
     faults: tuple[Fault, ...]
     in_place: bool  # ranks work in a recoverable function, and drivers repair their pool
+    warm: bool
+    overlap: bool  # every other task is an `async def`
+    spare: bool  # the last node is one
 
     @property
     def scenario(self):
-        return f"{self.command} {self.program}{' with restarts' if self.restarts else ''}{' in place' * self.in_place}"
+        return f"{self.command} {self.program}"
+
+    @property
+    def features(self):
+        names = "ssh", "restarts", "in_place", "warm", "overlap", "spare"
+        return [name for name in names if getattr(self, name)]
 
     @property
     def hosts(self):
@@ -93,7 +103,7 @@ class Plan:
         return ["ctl" if self.nodes == 3 else "n3", "n2"] if self.command == "serve" else []
 
     def host_of(self, rank):
-        each, extra = divmod(self.ranks, self.nodes)
+        each, extra = divmod(self.ranks, self.nodes - self.spare)
         return [host for node, host in enumerate(self.hosts) for _ in range(each + (node < extra))][rank]
 
     @property
@@ -110,11 +120,15 @@ def make(seed):
     nodes = 2 if command == "serve" and r.random() < 0.3 else 3
     ranks = r.choice([3, 4] if program == "python" else [4, 5])
     stubborn = command == "run" and r.random() < 0.4
+    warm = program == "python" and r.random() < 0.6
+    spare = nodes == 3 and r.random() < 0.3
 
     def fault(moments):
         targets = {"rank": 4, "keeper": 2, "agent": 4, "node": 4, "reader": 0.5}
         targets |= {"driver": 3} if command != "run" else {}
         targets |= {"launcher": 3, "ssh": 1} if ssh else {}
+        targets |= {"parent": 3} if warm else {}
+        targets |= {"agent": 8, "node": 12} if spare else {}
         [target] = r.choices(list(targets), list(targets.values()))
         action = r.choice(ACTIONS[target])
         index = r.randrange({"rank": ranks, "driver": 1 + (command == "serve"), "launcher": 1}.get(target, nodes))
@@ -153,5 +167,8 @@ def make(seed):
         restart_at=r.randint(1, 5) if command != "run" and r.random() < 0.25 else None,
         faults=tuple(faults),
         in_place=program != "shell" and r.random() < 0.6,
+        warm=warm,
+        overlap=command != "run" and program == "python" and r.random() < 0.6,
+        spare=spare,
     )
-    return replace(plan, restarts=r.choice([1, 2, 3])) if plan.in_place and command == "run" else plan
+    return replace(plan, restarts=r.choice([1, 2, 3])) if (plan.in_place or spare) and command == "run" else plan

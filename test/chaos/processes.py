@@ -62,6 +62,8 @@ def _role(process, parent):
         return "agent"
     if name == "ssh":
         return "ssh"
+    if name == "muster-warm" or "MUSTER_WARM_PARENT" in process.env:
+        return "parent"
     if "MUSTER_JOB" not in process.env:
         return "other"
     if parent and parent.argv[0] == "muster-keeper" and name not in ("sleep", "setsid", "muster"):

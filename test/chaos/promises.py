@@ -25,6 +25,8 @@ def check(history):
         tasks_are_in_order,
         secret_is_kept,
         survivors_are_kept,
+        a_spare_stands_in,
+        one_attempt_at_a_time,
     )
     return [type(found)(f"{n}: {found}") for n, promise in enumerate(promises, 1) for found in promise(history)]
 
@@ -64,8 +66,7 @@ def _is_explained(history, error):
     if not named or "no progress" in error.text:
         return ending
     if named[1] == "node":
-        own = plan.host_of(int(error.who)) if error.who.isdigit() else (plan.driver_hosts or ["n1"])[int(error.who[1])]
-        cut_off = any(hit.host in (own, "n1") for hit in hits if hit.fault.action in ("cut", "freeze"))
+        cut_off = any(hit.host in (error.host, "n1") for hit in hits if hit.fault.action in ("cut", "freeze"))
         return bool(hosts & {f"n{int(named[2]) + 1}", "ctl"}) or cut_off
     dead = {note.who for note in before if note.kind in ("crash", "term", "error", "done")}
     dead |= {str(hit.fault.index) for hit in hits if hit.fault.target == "rank"}
@@ -73,7 +74,7 @@ def _is_explained(history, error):
     stopped = (
         (ending or dead) and re.search("SIGTERM|lost rank", error.text) and not _has_worked(history, named[2], error)
     )
-    return named[2] in dead or plan.host_of(int(named[2])) in hosts or "n1" in hosts or "ctl" in hosts or bool(stopped)
+    return named[2] in dead or bool(hosts & {*history.hosts_of(named[2]), "n1", "ctl"} or stopped)
 
 
 def _has_worked(history, rank, error):
@@ -141,7 +142,7 @@ def nothing_is_left(history):
 def output_is_whole(history):
     """A line is `NAME FILL NAME`, written in two pieces, where NAME is rank.attempt.step."""
     plan, shown = history.plan, collections.Counter()
-    printed = {f"{note.who}.{note.attempt}.{note.text}" for note in history.noted("step")}
+    printed = {f"{note.who}.{note.attempt}.{note.text}": note.host for note in history.noted("step")}
     # What a process holds is lost with it, and over ssh so is what a lost node has yet to send.
     lossy = {h.host for h in history.hits if h.isolates and (plan.ssh or h.fault.action == "kill")}
     lossy |= {hit.host for hit in history.struck("term", "agent") if plan.ssh and hit.early}
@@ -174,7 +175,7 @@ def output_is_whole(history):
                 yield f"{command} shows a torn line: {line[:20]}...{line[-20:]}, of {len(line)} bytes"
     if not relayed:  # a line that a lost driver has not acknowledged is shown by the job too
         yield from (f"line {name} is shown {count} times" for name, count in shown.items() if count > 1)
-    if lost := sorted(name for name in printed - set(shown) if plan.host_of(int(name[0])) not in lossy):
+    if lost := sorted(name for name in printed.keys() - set(shown) if printed[name] not in lossy):
         yield (Slow if hurried else str)(f"these lines are lost: {lost}")
 
 
@@ -182,8 +183,11 @@ def tasks_are_in_order(history):
     ran = collections.defaultdict(list)  # by attempt and rank
     for note in history.noted("task"):
         ran[note.attempt, note.who].append(note.text)
+    succeeded = {note.text.split()[0] for note in history.noted("result")}
     for (one, ours), (other, theirs) in itertools.combinations(ran.items(), 2):
-        if one[0] == other[0] and ours[: len(theirs)] != theirs[: len(ours)]:
+        # A task that has lost a rank is skipped on those that had yet to begin it.
+        due = succeeded | set(ours) & set(theirs)
+        if one[0] == other[0] and [task for task in ours if task in due] != [task for task in theirs if task in due]:
             yield f"in attempt {one[0]}, rank {one[1]} ran {ours}, but rank {other[1]} ran {theirs}"
         if one[0] != other[0] and (again := set(ours) & set(theirs)):
             yield f"{sorted(again)} ran in attempts {one[0]} and {other[0]}"
@@ -224,3 +228,31 @@ def survivors_are_kept(history):
         processes = collections.Counter(who for who, _ in {(note.who, note.text) for note in history.noted("begin")})
         if replaced := sorted(who for who, count in processes.items() if count > 1 and who not in dead):
             yield Slow(f"ranks {replaced} were replaced, though only rank {dead[0]} died")
+
+
+def a_spare_stands_in(history):
+    """Where the loss of one machine amid the work is all that happens, the job succeeds on the others."""
+    if len(history.hits) != 1 or history.noted("crash"):
+        return
+    [hit] = history.hits
+    if hit.spared and hit.isolates and hit.fault.target in ("agent", "node") and hit.fault.moment == "work":
+        for command in history.started("agent", "launcher"):
+            if command.host != hit.host and command.status != 0:
+                yield Slow(f"{command} exited with {command.status}, although a spare was free")
+
+
+def one_attempt_at_a_time(history):
+    """No rank has two processes in one attempt, and a new leader's ranks begin only when the old one's have stopped."""
+    places = collections.defaultdict(set)
+    for note in history.noted("step"):
+        places[note.who, note.attempt].add(note.host)
+    yield from (f"rank {who} ran attempt {n} on {sorted(on)}" for (who, n), on in places.items() if len(on) > 1)
+    # The ranks of a machine that is parted from a leader who stays may run on for a while, as do a frozen muster's.
+    if (
+        all(hit.host == "n1" and hit.fault.action in ("kill", "cut") for hit in history.hits)
+        and not history.plan.in_place
+    ):
+        latest = 0
+        for note in history.noted("step"):
+            if note.attempt < (latest := max(latest, note.attempt)):
+                yield Slow(f"rank {note.who} worked in attempt {note.attempt} after attempt {latest} had begun")

@@ -28,7 +28,7 @@ SOCKETS, SHARED_MEMORY = Path("/tmp/muster-0"), Path("/dev/shm")
 HANG_TIME, CLEAN_UP_TIME = 40, 10
 
 # The bystander is as close to muster as a stranger gets: its child, in its process group.
-BESIDE_A_BYSTANDER = 'sleep 600 >/dev/null 2>&1 & echo "start - 0 $!" >journal; exec "$@"'
+BESIDE_A_BYSTANDER = 'sleep 600 >/dev/null 2>&1 & echo "start - 0 - $!" >journal; exec "$@"'
 
 
 class Trial(Loop):
@@ -85,8 +85,8 @@ class Trial(Loop):
         with contextlib.suppress(BlockingIOError):
             *lines, self._unread = (self._unread + os.read(self._journal, 1 << 16)).split(b"\n")
             for line in lines:
-                kind, who, attempt, text = [*line.decode().split(" ", 3), ""][:4]
-                self.history.notes.append(Note(self.now(), kind, who, int(attempt), text))
+                kind, who, attempt, host, text = [*line.decode().split(" ", 4), ""][:5]
+                self.history.notes.append(Note(self.now(), kind, who, int(attempt), host, text))
 
     def stop_reading(self, pid):
         """Leaves a command's stdout unread, and returns what reads it again."""
@@ -133,6 +133,7 @@ class Trial(Loop):
             "CHAOS_CRASH": "{}.0.{}".format(*plan.crash) if plan.crash else "",
             "CHAOS_STUBBORN": "1" * plan.stubborn,
             "CHAOS_IN_PLACE": "1" * plan.in_place,
+            "CHAOS_OVERLAP": "1" * plan.overlap,
             "CHAOS_RESTART_AT": str(plan.restart_at),
         }
         child = subprocess.Popen(
@@ -158,7 +159,7 @@ class Trial(Loop):
                 self.selector.unregister(exit_event)
             command.status = child.wait()
             if role == "agent":
-                parts = "keeper", "rank", "descendant"
+                parts = "keeper", "parent", "rank", "descendant"
                 command.outlived_by = [str(p) for p in self.scan() if p.host == host and p.role in parts]
 
         self.watch(exit_event, exited)
@@ -178,7 +179,7 @@ class Trial(Loop):
             "shell": ["sh", PROGRAMS / "rank.sh"],
             "collectives": [GANG, "rank"],
             "go": [GANG, "driver", *args],
-            "python": [sys.executable, PROGRAMS / "driver.py", *args],
+            "python": [sys.executable, PROGRAMS / ("rank.py" if self.plan.command == "run" else "driver.py"), *args],
         }[self.plan.program]
 
     def _start_job(self, ssh):
@@ -186,6 +187,7 @@ class Trial(Loop):
         flags = [f"--{name}={seconds * self.patience}s" for name, seconds in plan.timeouts.items()]
         flags += ["-n", plan.ranks, "--name=chaos", "--log-dir=logs"]
         flags += ["--max-restarts", plan.restarts] if plan.restarts else []
+        flags += ["--warm"] * plan.warm + ["--spares=1"] * plan.spare
         program = [] if plan.command == "serve" else self._program("d0")
         if ssh:
             places = [("launcher", "ctl", ["--hosts", ",".join(plan.hosts), "--ssh", ssh])]

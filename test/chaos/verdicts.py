@@ -18,7 +18,7 @@ def causes(history):
     """Everything that the leader, or the launcher, might rightly blame."""
     plan = history.plan
     for crash in history.noted("crash") if plan.command == "run" else []:
-        who = rf"rank {crash.who} \({plan.host_of(int(crash.who))}, pid {crash.text}\)"
+        who = rf"rank {crash.who} \({crash.host}, pid {crash.text}\)"
         yield Cause(crash.time, 7, f"{who} exited with status 7 ")
     for hit in history.hits:
         if not hit.fault.brief:
@@ -44,7 +44,8 @@ def _verdicts(plan, hit):
         yield 125, r"node \d \(n\d\) lost the muster that started it|lost node \d"
         yield 124, "gave up after"
     elif hit.isolates or (target == "agent" and hit.early):
-        node = rf"node {index} \({hit.host}\)"
+        number = r"\d" if plan.spare else index  # a new leader is node 0
+        node = rf"node {number} \({hit.host}\)"
         yield 125, f"lost {node}|{node} lost the muster that started it|cannot start an agent on {hit.host}"
         if index == 0:
             yield 125, r"lost node .*: it hung up after node 0 \(n1\), the leader, had stood still"
@@ -62,7 +63,7 @@ def settled_at(history):
     if sent and history.struck("term", "agent launcher"):
         return None  # muster takes the two for an engine's one signal to all
     for note in history.noted("term"):
-        if note.attempt == plan.restarts and note.who not in sent and not history.isolated(plan.host_of(int(note.who))):
+        if note.attempt == plan.restarts and note.who not in sent and not history.isolated(note.host):
             return note.time
     return None
 
@@ -77,6 +78,8 @@ def is_own(history, command):
         if headline == "stopped by SIGTERM":
             return signalled
         return bool(re.match("gave up after .* the leader", headline)) and any(hit.early for hit in history.hits)
+    if history.plan.spare and (lost := re.match(r"lost node 0 \((n\d)\), the leader", headline)):
+        return report["exit_code"] == 125 and (history.isolated(lost[1]) or history.isolated(command.host))
     if command.host == "n1":
         return history.isolated("n1") and bool(re.match(r"lost node [12] |gave up after", headline))
     parted = history.isolated("n1") or history.isolated(command.host)

@@ -1,38 +1,31 @@
 """driver.py NAME [JOB]: sends rounds of numbered tasks, and restarts or repairs the pool when it breaks."""
 
+import asyncio
 import itertools
 import os
 import sys
 import time
 
+from journal import note, take_step, whoami
+
 import muster
 
 
-def note(kind, who, attempt, text=""):
-    with open("journal", "w") as journal:
-        journal.write(f"{kind} {who} {attempt} {' '.join(str(text).split())[:1000]}\n")
-
-
-def work(task, meet):
-    rank, attempt = muster.rank(), int(os.environ["MUSTER_ATTEMPT"])
+def work(task, meet=False):
+    rank, attempt = whoami()
     step = muster.state[attempt] = muster.state.get(attempt, -1) + 1
-    name = f"{rank}.{attempt}.{step}"
     note("task", rank, attempt, task)
-    if step == 0:
-        note("begin", rank, attempt, os.getpid())
-        silent = [(os.POSIX_SPAWN_CLOSE, 1), (os.POSIX_SPAWN_CLOSE, 2)]
-        os.posix_spawnp("sleep", ["sleep", "600"], os.environ, setsid=True, file_actions=silent)
-    if name == os.environ["CHAOS_CRASH"]:
-        note("crash", rank, attempt, os.getpid())
-        os._exit(7)
-    os.write(1, f"{name} {os.environ['CHAOS_FILL']}".encode())
-    if step == 2:
-        time.sleep(0.04)  # muster shows the start of a line after 30 ms
-    os.write(1, f" {name}\n".encode())
-    note("step", rank, attempt, step)
+    take_step(step)
     if meet:
         muster.barrier()
     return attempt, step
+
+
+async def linger(task):
+    """Overlaps with the next task, and ends before it on some ranks and after it on others."""
+    result = work(task)
+    await asyncio.sleep(muster.rank() % 3 * 0.03)
+    return result
 
 
 def drive(me, job=None):
@@ -64,7 +57,8 @@ def drive(me, job=None):
             persist(restart)
         try:
             tasks = [f"{me}.{2 * number + i}" for i in range(2)]
-            for task, futures in [(task, pool.submit(work, task, task == tasks[1])) for task in tasks]:
+            first = pool.submit(linger if os.environ["CHAOS_OVERLAP"] else work, tasks[0])
+            for task, futures in zip(tasks, [first, pool.submit(work, tasks[1], meet=True)], strict=True):
                 attempts, steps = zip(*(future.result() for future in futures), strict=True)
                 note("result", me, attempts[0], " ".join([task, *map(str, steps)]))
         except muster.Error as error:

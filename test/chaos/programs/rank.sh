@@ -1,6 +1,7 @@
 # A rank that prints numbered lines, counts them in the store, and meets the others at barriers.
 exec 3>journal
-note() { echo "$1 $RANK $MUSTER_ATTEMPT $2" >&3; }
+host=$(uname -n)
+note() { echo "$1 $RANK $MUSTER_ATTEMPT $host $2" >&3; }
 
 fail() {
     note error "$1"

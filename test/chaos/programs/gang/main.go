@@ -38,7 +38,8 @@ func note(kind, who string, attempt, text any) {
 		panic(err)
 	}
 	defer journal.Close()
-	fmt.Fprintf(journal, "%s %s %v %.1000s\n", kind, who, attempt, strings.Join(strings.Fields(fmt.Sprint(text)), " "))
+	host, _ := os.Hostname()
+	fmt.Fprintf(journal, "%s %s %v %s %.1000s\n", kind, who, attempt, host, strings.Join(strings.Fields(fmt.Sprint(text)), " "))
 }
 
 // takeStep prints a rank's numbered line, unless the rank is to crash here.
