@@ -47,6 +47,8 @@ def spell_out_choices(module, line):
 
 
 def describe(node):
+    if isinstance(node, ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef) and not node.name.startswith("_"):
+        assert ast.get_docstring(node), f"{node.name} is public, so it needs a docstring"
     if isinstance(node, ast.AnnAssign):
         return [f"{name_of(node)}: {ast.unparse(node.annotation)}"]
     if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
@@ -86,3 +88,26 @@ def test_the_api_is_as_listed():
     listed = LIST.read_text().splitlines()
     assert not set(listed) - set(lines), "gone or changed, which breaks its users"
     assert not set(lines) - set(listed), "new; if it is to be kept for good, run `make api`"
+
+
+def parameters(signature):
+    """The names and defaults, without what the reference leaves out."""
+    args = ast.parse(f"def f{signature}: pass").body[0].args
+    for arg in ast.walk(args):
+        if isinstance(arg, ast.arg):
+            arg.annotation = None
+    return [word for word in ast.unparse(args).split(", ") if word not in ("", "self", "/", "*", "timeout=None")]
+
+
+def test_the_reference_has_every_name_with_its_parameters():
+    page = (REPOSITORY / "docs/python.md").read_text()
+    shown = dict(re.findall(r"`(?:python -m )?(?:muster\.|(?=[A-Z]\w+\.))([\w.]+)(\(.*?\))?`", page))
+    public = {}
+    for line in surface():
+        if found := re.match(r"muster\.([\w.]+)(?:(\(.*\)) -> )?", line):
+            public[found[1]] = found[2]
+    names = {name for name in public if "__" not in name}
+    assert set(shown) | {"mindspore"} == names, "docs/python.md must list the public names, and no others"
+    for name in sorted(names):
+        if real := public[name] or (shown.get(name) and public[f"{name}.__init__"]):
+            assert parameters(shown[name] or "()") == parameters(real), f"docs/python.md is wrong about {name}"
