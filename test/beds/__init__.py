@@ -16,6 +16,7 @@ _MODULES = {
     "torch": "torch numpy sklearn mpi4py cloudpickle ipykernel jupyter_client zmq",
     "torch-old": "torch numpy cloudpickle",
     "newest": "torch jax jaxlib numpy cloudpickle",
+    "deepspeed": "torch deepspeed",
     "openmpi5": "mpi4py numpy cloudpickle zmq",
     "frameworks": "torch accelerate numpy scipy cloudpickle paddle mindspore jax jaxlib",
     "models": "torch transformers safetensors tokenizers huggingface_hub accelerate lightning",

@@ -64,6 +64,9 @@ debian mpich libmpich-dev openmpi-bin libopenmpi-dev slurmd slurmctld slurm-clie
 conda torch python=3.13 pytorch-cpu=2.14 numpy scikit-learn mpich=5 mpi4py cloudpickle ipykernel pyzmq
 models
 pypi models fastapi uvicorn httpx accelerate==1.16.0 lightning==2.6.6
+# DeepSpeed is kept apart, since the other trainers import it where they find it.
+[[ -e $beds/deepspeed/.requirements ]] || "$beds/torch/bin/python" -m venv --clear --system-site-packages "$beds/deepspeed"
+pypi deepspeed --no-binary=deepspeed deepspeed==0.20.4
 conda openmpi5 openmpi=5 mpi4py numpy cloudpickle pyzmq
 conda torch-old pytorch-cpu=2.10 numpy cloudpickle
 conda lint golangci-lint=2.12

@@ -6,7 +6,8 @@
         job = slurm.start(["srun", "--mpi=pmi2", "-n4", ...], stdout=subprocess.PIPE)
 
 Clients run on the controller. Slurm counts the CPUs but does not confine tasks to them, and it takes minutes to
-notice a dead node: use a new network after killing one. It is ready in about two seconds.
+notice a dead node: use a new network after killing one. It is ready in about two seconds. A job in the
+partition `urgent` pre-empts the others, which are requeued after `grace_time` seconds.
 """
 
 import os
@@ -36,14 +37,18 @@ SlurmdParameters=config_overrides
 ReturnToService=2
 MailProg=/bin/true
 NodeName={nodes} CPUs=8
-PartitionName=all Nodes=ALL Default=YES State=UP
+PreemptType=preempt/partition_prio
+PreemptMode=REQUEUE
+PartitionName=all Nodes=ALL Default=YES State=UP GraceTime={grace_time}
+PartitionName=urgent Nodes=ALL PriorityTier=2 State=UP
 """
 
 
 class Slurm:
     """The cluster. `log` is the file of its daemons' messages; `conf` is what clients need as SLURM_CONF."""
 
-    def __init__(self, network):
+    def __init__(self, network, grace_time=0):
+        self.grace_time = grace_time
         self.network = network
         self.folder = network.folder / "slurm"
         self.conf = self.folder / "slurm.conf"
@@ -51,12 +56,14 @@ class Slurm:
         self._daemons = []
 
     def __enter__(self):
-        clients = ["srun", "sbatch", "salloc", "scancel", "sinfo", "squeue"]
+        clients = ["srun", "sbatch", "salloc", "scancel", "scontrol", "sinfo", "squeue"]
         munged, slurmctld, slurmd, *_ = map(program, ["munged", "slurmctld", "slurmd", "slurmstepd", *clients])
         network, folder = self.network, self.folder
         (folder / "state").mkdir(parents=True)
         self.conf.write_text(
-            _CONFIGURATION.format(controller=network.controller, nodes=",".join(network.nodes), folder=folder)
+            _CONFIGURATION.format(
+                controller=network.controller, nodes=",".join(network.nodes), folder=folder, grace_time=self.grace_time
+            )
         )
         # The machines have no cgroup file system, which slurmd's detection takes for a fatal error.
         (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
@@ -72,7 +79,7 @@ class Slurm:
         for node in network.nodes:
             (folder / f"spool-{node}").mkdir()
             self._daemon(node, [slurmd, "-D", "-N", node])
-        states = ["sinfo", "--noheader", "--Node", "--format=%T"]
+        states = ["sinfo", "--noheader", "--Node", "--partition=all", "--format=%T"]
         self._wait(lambda: self.run(states).stdout.split() == ["idle"] * len(network.nodes), "idle nodes")
         return self
 

@@ -5,7 +5,7 @@ import re
 import pytest
 
 import beds
-from harness import EXAMPLES, PROGRAMS
+from harness import EXAMPLES
 
 
 def both(muster, bed, script, **options):
@@ -24,7 +24,7 @@ def test_the_ddp_example(muster):
     ("script", "left_out"), [("train_hf.py", []), ("train_lightning.py", ["lightning"])], ids=["hf", "lightning"]
 )
 def test_trainers_give_equal_losses_and_log_on_rank_0_alone(muster, script, left_out):
-    cold, warm = both(muster, "models", PROGRAMS / script, env={"HF_HUB_OFFLINE": 1})
+    cold, warm = both(muster, "models", EXAMPLES / script, env={"HF_HUB_OFFLINE": 1})
     results = [
         sorted(re.findall(r"^\[\d\] (?:loss|weights|begins).*", job.stdout, re.MULTILINE)) for job in (cold, warm)
     ]
