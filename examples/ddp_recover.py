@@ -2,12 +2,14 @@
 
     muster run -n 4 --max-restarts 3 --warm examples/ddp_recover.py
 
-Kill any of the pids that it prints. The final weights are the same, bit for bit, as those of a run left alone.
+Kill any of the pids that it prints, or give --kill-at. The final weights are the same, bit for bit, as those of
+a run left alone.
 """
 
 import argparse
 import hashlib
 import os
+import signal
 
 import torch
 import torch.distributed as dist
@@ -20,6 +22,7 @@ parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.R
 parser.add_argument("--backend", default="gloo", choices=["gloo", "muster"])
 parser.add_argument("--steps", type=int, default=5000)
 parser.add_argument("--log-every", type=int, default=500)
+parser.add_argument("--kill-at", type=int, metavar="STEP", help="the last rank kills itself at this step, once")
 args = parser.parse_args()
 
 # What lives outside the recoverable function survives.
@@ -45,6 +48,8 @@ def train() -> None:
     loss_of(ddp).backward()  # only for equal bits: a new DDP adds up its first gradients in another order
     print(f"rank {dist.get_rank()}, pid {os.getpid()}, begins at step {step}", flush=True)
     while step < args.steps:
+        if (step, dist.get_rank() + 1, os.getenv("MUSTER_ATTEMPT")) == (args.kill_at, dist.get_world_size(), "0"):
+            os.kill(os.getpid(), signal.SIGKILL)
         optimizer.zero_grad()
         loss = loss_of(ddp)
         loss.backward()

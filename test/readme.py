@@ -12,7 +12,7 @@ def blocks(language):
     return [text for kind, text in BLOCKS if kind == language]
 
 
-SET_UP, INSTALL = (block.splitlines() for block in blocks("sh"))  # test_packaging.py runs these
+INSTALL, SET_UP = (block.splitlines() for block in blocks("sh"))  # test_packaging.py runs these
 PROGRAMS = blocks("python")
 # Each command of a console block, and the lines that the README shows under it.
 RECIPES = {
@@ -21,12 +21,13 @@ RECIPES = {
     for command, shown in re.findall(r"^\$ (.*)\n((?:(?!\$ ).*\n)*)", block, re.MULTILINE)
 }
 [DDP] = (command for command in RECIPES if "ddp_digits" in command)  # test_torch.py runs it, beside torchrun
+[RECOVERY] = (command for command in RECIPES if "ddp_recover" in command)
 STUCK = [command for command in RECIPES if re.search("stuck.py|grep waited", command)]  # a job, and a look at it
 
 
 def steady(lines):
     """Without what differs from run to run: hosts, pids, times, folders and floating-point figures."""
-    return [re.sub(r'\(\S+, pid \d+\)|after \S+|(?<=File ").*/|\d+\.\d+(e-\d+)?', "_", line) for line in lines]
+    return [re.sub(r'\(\S+, pid \d+\)|pid \d+|after \S+|(?<=File ").*/|\d+\.\d+(e-\d+)?', "_", line) for line in lines]
 
 
 def copy_checkout(folder):

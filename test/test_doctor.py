@@ -134,6 +134,17 @@ def test_under_slurm_with_and_without_a_shared_state_folder(muster, net):
         assert "apart, separate\n" in shown
 
 
+@pytest.mark.parametrize(
+    ("bed", "flags"),
+    [("torch", []), ("openmpi5", ["--allow-run-as-root", "--oversubscribe"])],
+    ids=["mpich", "openmpi"],
+)
+def test_under_mpirun(muster, bed, flags):
+    mpirun = beds.program("mpirun", bed), *flags, "-n", 2
+    report = json.loads(muster.run("doctor", "--json", *PATIENT, under=mpirun).stdout)
+    assert report["ok"] and [(machine["agents"], machine["ranks"]) for machine in report["machines"]] == [(2, 2)]
+
+
 def test_over_ssh(muster, net):
     with Sshd(net) as sshd:
 

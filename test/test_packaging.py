@@ -17,6 +17,26 @@ from harness import EXAMPLES, PROGRAMS
 
 BUILD_TIME = 900
 pytestmark = pytest.mark.timeout(2 * BUILD_TIME)
+RECOVERS = """
+    import sys
+    preloaded = "cloudpickle" in sys.modules
+    import os, cloudpickle, muster
+    state, step = {}, 0
+
+    @muster.recoverable
+    def work():
+        global step
+        step = muster.catch_up(step, state)
+        if step == 0:
+            state["kept"], step = 7, 1
+            muster.barrier()
+            if muster.rank() == 1:
+                os._exit(1)
+        muster.barrier()
+
+    work()
+    print(muster.rank(), "kept", state["kept"], preloaded)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -65,6 +85,8 @@ def check_environment(muster, shell, folder):
         assert "[2, 2, 2, 2]" in muster.spawn(*command, "example.py").wait().stdout
     program = "import array, muster; a = array.array('f', [1]); muster.world().all_reduce(a); print(a[0])"
     assert muster.spawn(binary, "run", "-n", 2, python, "-c", program).wait().lines == ["2.0"] * 2
+    job = muster.spawn(binary, "run", "-n", 2, "--warm", "--max-restarts", 1, muster.script(RECOVERS)).wait()
+    assert job.lines == ["0 kept 7 True", "1 kept 7 True"] and job.said[-1].startswith("recovering (1 of 1): rank 1 ")
 
 
 def test_the_readmes_set_up(shell):

@@ -43,7 +43,7 @@ def shell(muster):
 
 
 @pytest.mark.parametrize(
-    "command", [command for command in readme.RECIPES if command not in (readme.DDP, *readme.STUCK)]
+    "command", [command for command in readme.RECIPES if command not in (readme.DDP, readme.RECOVERY, *readme.STUCK)]
 )
 def test_recipe(shell, command):
     shown, job = readme.RECIPES[command], shell(command)
@@ -53,10 +53,22 @@ def test_recipe(shell, command):
         assert readme.steady(job.said if verdict else job.stdout.splitlines()) == readme.steady(verdict or shown)
 
 
+def start_with_torch(muster, command):
+    return muster.spawn(
+        *command.split(), env={"PATH": f"{BIN}:{Path(beds.python('torch')).parent}:{os.environ['PATH']}"}
+    )
+
+
+def test_the_recovery(muster, shell):
+    job = start_with_torch(muster, readme.RECOVERY).wait()
+    lines = readme.steady([*job.lines, *(f"muster: {line}" for line in job.said)])
+    assert [line for line in readme.steady(readme.RECIPES[readme.RECOVERY]) if line not in lines] == []
+    assert "cold" not in job.stderr
+
+
 def test_the_job_that_is_stuck(muster, shell):
     run, look = readme.STUCK
-    path = f"{BIN}:{Path(beds.python('torch')).parent}:{os.environ['PATH']}"
-    muster.spawn(*run.split(), env={"PATH": path}).expect(f"^{re.escape(readme.RECIPES[run][0])}$")
+    start_with_torch(muster, run).expect(f"^{re.escape(readme.RECIPES[run][0])}$")
     assert [re.sub(r"\d+s in", "41s in", line) for line in shell(look).lines] == readme.RECIPES[look]
 
 
