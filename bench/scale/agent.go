@@ -63,8 +63,8 @@ const (
 	barrier
 )
 
-func (a *agent) run(ctx context.Context, address string, secret []byte) (err error) {
-	if err := a.join(ctx, address, secret); err != nil {
+func (a *agent) run(ctx context.Context, address string, dialer wire.Dialer) (err error) {
+	if err := a.join(ctx, address, dialer); err != nil {
 		return err
 	}
 	defer a.conn.Close()
@@ -105,14 +105,14 @@ func (a *agent) run(ctx context.Context, address string, secret []byte) (err err
 }
 
 // join tries again, as a real agent does, since the leader's backlog may be full.
-func (a *agent) join(ctx context.Context, address string, secret []byte) (err error) {
+func (a *agent) join(ctx context.Context, address string, dialer wire.Dialer) (err error) {
 	addr := netip.AddrFrom4([4]byte{127, 1, byte(a.index >> 8), byte(a.index)})
 	join := proto.Join{
 		Version: wire.Version, Mode: job.Run, Nodes: a.nodes, PerNode: strconv.Itoa(perNode), Addrs: []netip.Addr{addr},
 		Node: job.Node{Index: a.index, Host: "n" + strconv.Itoa(a.index), HostID: addr.String(), PerNode: perNode},
 	}
 	for pause := 10 * time.Millisecond; ctx.Err() == nil; pause = min(2*pause, time.Second) {
-		if a.conn, err = wire.Dial(ctx, []string{address}, secret, wire.AsAgent); err == nil {
+		if a.conn, err = dialer.Dial(ctx, []string{address}); err == nil {
 			a.conn.Send(wire.Frame{Message: join})
 			f, _ := a.conn.Receive()
 			switch m := f.Message.(type) {

@@ -22,6 +22,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/muster/muster/internal/host/state"
+	"github.com/muster/muster/internal/wire"
 	"github.com/muster/muster/internal/wire/client"
 	"github.com/muster/muster/internal/wire/proto"
 )
@@ -94,6 +95,10 @@ func measure(muster string, nodes int) (r result, err error) {
 	defer cancel()
 	group, ctx := errgroup.WithContext(ctx)
 	secret := state.NewSecret()
+	dialer, err := wire.NewDialer(secret, wire.AsAgent)
+	if err != nil {
+		return r, err
+	}
 	leader := exec.CommandContext(ctx, muster, "run", "--nodes", strconv.Itoa(nodes), "--node-rank", "0",
 		"--leader", address, "--per-node", strconv.Itoa(perNode), self)
 	leader.Env, leader.Stderr = append(os.Environ(), proto.EnvSecret+"="+string(secret)), os.Stderr
@@ -110,7 +115,7 @@ func measure(muster string, nodes int) (r result, err error) {
 		if i == 1 { // the leader lives until its agents have hung up
 			agents[i].beforeHangUp = func() { r.leaderMemory = peakMemory(leader.Process.Pid) }
 		}
-		group.Go(func() error { return agents[i].run(ctx, address, secret) })
+		group.Go(func() error { return agents[i].run(ctx, address, dialer) })
 	}
 	if err := group.Wait(); err != nil {
 		return r, err

@@ -2,10 +2,12 @@ package wire
 
 import (
 	"bufio"
+	"crypto/tls"
 	"errors"
 	"io"
 	"net"
 	"os"
+	"sync"
 	"sync/atomic"
 	"time"
 )
@@ -19,6 +21,8 @@ const (
 	// lingerTime is how long Close lets queued frames take.
 	lingerTime = 10 * time.Second
 	batchBytes = 64 << 10
+	// TLS has a buffer of its own, so a small one in front of it costs no system calls.
+	readBuffer, secureReadBuffer = 4 << 10, 512
 )
 
 // ping keeps a watched link from falling silent.
@@ -37,6 +41,7 @@ type Conn struct {
 	failed   bool       // belongs to Receive
 	parsed   lastHeader // likewise
 	out      *queue
+	unsent   error // belongs to write. After one, only the reader can tell the rest: the peer's last frames may be unread
 	done     chan struct{}
 	liveness liveness
 	cause    atomic.Pointer[error]
@@ -51,8 +56,13 @@ func NewConn(stream io.ReadWriteCloser) *Conn {
 		c.unix = newUnixStream(conn)
 		c.stream = c.unix
 	}
-	c.reader = bufio.NewReader(livenessReader{c.stream, &c.liveness})
-	go c.write()
+	size := readBuffer
+	if _, secure := stream.(*tls.Conn); secure { // a leader has thousands, which are mostly idle
+		size, c.out.reader = secureReadBuffer, c.write
+	} else {
+		go c.write()
+	}
+	c.reader = bufio.NewReaderSize(livenessReader{c.stream, &c.liveness}, size)
 	return c
 }
 
@@ -143,6 +153,11 @@ func (c *Conn) next(n int) ([]byte, error) {
 		c.reader.Discard(len(data))
 		return data, err
 	}
+	if n <= batchBytes {
+		data := make([]byte, n)
+		_, err := io.ReadFull(c.reader, data)
+		return data, err
+	}
 	data, err := io.ReadAll(io.LimitReader(c.reader, int64(n)))
 	if err == nil && len(data) < n {
 		err = io.ErrUnexpectedEOF
@@ -150,37 +165,41 @@ func (c *Conn) next(n int) ([]byte, error) {
 	return data, err
 }
 
+var writeBuffers = sync.Pool{New: func() any { return new([]byte) }}
+
 // write sends what is queued, as many frames to a system call as there are.
 func (c *Conn) write() {
-	defer close(c.done)
-	defer c.stream.Close()
-	var (
-		batch []Frame
-		buf   []byte
-		err   error // after one, only the reader can tell the rest: the peer's last frames may still be unread
-	)
-	for {
-		batch = c.out.take(batch)
-		if len(batch) == 0 {
-			return
-		}
-		for i, f := range batch {
-			mark, isMark := f.Message.(flushMark)
-			if err == nil && !isMark {
-				buf, err = c.encode(buf, f)
-			}
-			if err == nil && (isMark || i == len(batch)-1 || len(buf) >= batchBytes) {
-				buf, err = c.flush(buf)
-			}
-			if isMark {
-				close(mark)
-			}
-			f.Body.Release()
-		}
-		if _, broken := errors.AsType[*os.SyscallError](err); err != nil && !broken {
-			c.Abort(err)
-		}
+	buf := writeBuffers.Get().(*[]byte)
+	defer writeBuffers.Put(buf)
+	batch, closed := c.out.take(nil)
+	for ; len(batch) > 0; batch, closed = c.out.take(batch) {
+		*buf, c.unsent = c.writeBatch((*buf)[:0], batch, c.unsent)
 	}
+	if closed {
+		c.stream.Close()
+		close(c.done)
+	}
+}
+
+// writeBatch only releases the frames once there has been an error.
+func (c *Conn) writeBatch(buf []byte, batch []Frame, err error) ([]byte, error) {
+	for i, f := range batch {
+		mark, isMark := f.Message.(flushMark)
+		if err == nil && !isMark {
+			buf, err = c.encode(buf, f)
+		}
+		if err == nil && (isMark || i == len(batch)-1 || len(buf) >= batchBytes) {
+			buf, err = c.flush(buf)
+		}
+		if isMark {
+			close(mark)
+		}
+		f.Body.Release()
+	}
+	if _, broken := errors.AsType[*os.SyscallError](err); err != nil && !broken {
+		c.Abort(err)
+	}
+	return buf, err
 }
 
 func (c *Conn) encode(buf []byte, f Frame) (_ []byte, err error) {

@@ -28,20 +28,39 @@ const (
 	headStart = 250 * time.Millisecond
 )
 
-// Dial connects to the first of the addresses at which a holder of the secret answers.
-func Dial(ctx context.Context, addrs []string, secret []byte, role Role) (*Conn, error) {
+// A Dialer holds the key that is derived from a secret.
+type Dialer struct{ config *tls.Config }
+
+// NewDialer returns a dialer for a holder of the secret of this role.
+func NewDialer(secret []byte, role Role) (Dialer, error) {
 	config, err := tlsConfig(secret)
+	if err != nil {
+		return Dialer{}, err
+	}
+	config.ServerName = string(role)
+	// Go's default pairs ML-KEM with X25519, which costs the leader three times what P-256 does.
+	config.CurvePreferences = []tls.CurveID{tls.SecP256r1MLKEM768, tls.CurveP256}
+	return Dialer{config}, nil
+}
+
+// Dial is for a caller that connects once.
+func Dial(ctx context.Context, addrs []string, secret []byte, role Role) (*Conn, error) {
+	dialer, err := NewDialer(secret, role)
 	if err != nil {
 		return nil, err
 	}
-	config.ServerName = string(role)
+	return dialer.Dial(ctx, addrs)
+}
+
+// Dial connects to the first of the addresses at which a holder of the secret answers.
+func (d Dialer) Dial(ctx context.Context, addrs []string) (_ *Conn, err error) {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	conns, failures := make(chan net.Conn), make(chan error, len(addrs))
 	for next, failed := 0, 0; failed < len(addrs); {
 		var later <-chan time.Time
 		if next < len(addrs) {
-			go dialOne(ctx, addrs[next], config, conns, failures)
+			go dialOne(ctx, addrs[next], d.config, conns, failures)
 			next, later = next+1, time.After(headStart)
 		}
 		select {
@@ -117,7 +136,8 @@ func Accept(l net.Listener, secret func(Role) ([]byte, error), admit func(*Conn,
 				plain.Close()
 				return
 			}
-			admit(NewConn(conn), Role(conn.ConnectionState().ServerName))
+			// The handshake has grown this goroutine's stack to several times what a link needs.
+			go admit(NewConn(conn), Role(conn.ConnectionState().ServerName))
 		}()
 	}
 }

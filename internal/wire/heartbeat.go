@@ -57,7 +57,7 @@ func (l livenessReader) Read(p []byte) (int, error) {
 // SendHeartbeats sends heartbeats for a peer that will Watch with this timeout.
 func (c *Conn) SendHeartbeats(timeout time.Duration) {
 	c.liveness.sent.Store(&heartbeat{at: time.Now(), timeout: timeout})
-	go c.everyBeat(timeout, func() {
+	c.everyBeat(timeout, func() {
 		c.liveness.sent.Store(new(c.liveness.sent.Load().next()))
 		c.Send(Frame{Message: ping{}})
 	})
@@ -91,7 +91,7 @@ func (c *Conn) WatchHost(timeout time.Duration) {
 
 func (c *Conn) watch(timeout time.Duration, alive func() bool) {
 	missed := 0
-	go c.everyBeat(timeout, func() {
+	c.everyBeat(timeout, func() {
 		missed++
 		if alive() {
 			missed = 0
@@ -101,15 +101,14 @@ func (c *Conn) watch(timeout time.Duration, alive func() bool) {
 	})
 }
 
+// everyBeat calls f until the link ends. It keeps no goroutine, since a leader has two of these for each agent.
 func (c *Conn) everyBeat(timeout time.Duration, f func()) {
-	ticker := time.NewTicker(timeout / beats)
-	defer ticker.Stop()
-	for {
+	time.AfterFunc(timeout/beats, func() {
 		select {
 		case <-c.done:
-			return
-		case <-ticker.C:
+		default:
 			f()
+			c.everyBeat(timeout, f)
 		}
-	}
+	})
 }

@@ -40,6 +40,10 @@ type queue struct {
 	closed bool
 	wake   chan struct{}
 	room   sync.Cond
+
+	// If set, this is the reader. It is started whenever there is something to take, and take does not wait.
+	reader  func()
+	reading bool
 }
 
 func newQueue() *queue {
@@ -77,6 +81,10 @@ func (q *queue) close() {
 }
 
 func (q *queue) signal() {
+	if q.reader != nil && !q.reading {
+		q.reading = true
+		go q.reader()
+	}
 	select {
 	case q.wake <- struct{}{}:
 	default:
@@ -85,7 +93,7 @@ func (q *queue) signal() {
 
 // take waits for frames and returns them all, or none once the queue is closed and empty. It reuses spent, the
 // previous batch.
-func (q *queue) take(spent []Frame) []Frame {
+func (q *queue) take(spent []Frame) (_ []Frame, closed bool) {
 	clear(spent)
 	for {
 		q.mu.Lock()
@@ -94,9 +102,10 @@ func (q *queue) take(spent []Frame) []Frame {
 			q.frames, q.load = spent[:0], 0
 			q.room.Broadcast()
 		}
+		q.reading = len(frames) > 0 || closed
 		q.mu.Unlock()
-		if len(frames) > 0 || closed {
-			return frames
+		if len(frames) > 0 || closed || q.reader != nil {
+			return frames, closed
 		}
 		<-q.wake
 	}
@@ -121,7 +130,8 @@ func (p *pipeEnd) Throttle() { p.out.pace() }
 
 func (p *pipeEnd) Receive() (Frame, error) {
 	if p.next == len(p.batch) {
-		p.batch, p.next = p.in.take(p.batch), 0
+		p.batch, _ = p.in.take(p.batch)
+		p.next = 0
 		if len(p.batch) == 0 {
 			p.batch = nil
 			return Frame{}, io.EOF
