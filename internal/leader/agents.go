@@ -96,7 +96,13 @@ func (l *Leader) serveAgent(link wire.Link) {
 	if !l.loop.Call(func() { admitted = l.admit(c) }) || !admitted {
 		return
 	}
-	err = wire.Serve(link, func(f wire.Frame) { l.loop.Post(func() { l.receive(c, f) }) })
+	err = wire.ServeBatches(link, func(frames []wire.Frame) {
+		l.loop.Post(func() {
+			for _, f := range frames {
+				l.receive(c, f)
+			}
+		})
+	})
 	l.loop.Post(func() { l.hungUp(c, err) })
 }
 

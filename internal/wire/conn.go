@@ -22,7 +22,7 @@ const (
 	lingerTime = 10 * time.Second
 	batchBytes = 64 << 10
 	// TLS has a buffer of its own, so a small one in front of it costs no system calls.
-	readBuffer, secureReadBuffer = 4 << 10, 512
+	readBuffer, secureReadBuffer = 4 << 10, 2 << 10
 )
 
 // ping keeps a watched link from falling silent.
@@ -100,6 +100,22 @@ func (c *Conn) Receive() (Frame, error) {
 		}
 	}
 	return Frame{}, *c.cause.Load()
+}
+
+// appendArrived appends the frames that lie whole in the buffer. It leaves an error for the next Receive.
+func (c *Conn) appendArrived(frames []Frame) []Frame {
+	for !c.failed && c.reader.Buffered() >= prefixSize {
+		head, _ := c.reader.Peek(prefixSize)
+		if p, err := parsePrefix(head, maxHeader); err != nil || prefixSize+uint64(p.header)+p.body > uint64(c.reader.Buffered()) {
+			break
+		}
+		if f, err := c.read(); err != nil {
+			c.fail(err)
+		} else if _, isPing := f.Message.(ping); !isPing {
+			frames = append(frames, f)
+		}
+	}
+	return frames
 }
 
 func (c *Conn) fail(err error) {

@@ -132,25 +132,43 @@ type recording struct{ io.Reader }
 func (recording) Write(p []byte) (int, error) { return len(p), nil }
 func (recording) Close() error                { return nil }
 
+func TestABatchDoesNotWaitForTheRestOfAFrame(t *testing.T) {
+	frame, _ := appendHead(nil, Frame{Message: note{"hello"}}, 0, maxHeader)
+	heartbeat, _ := appendHead(nil, Frame{Message: ping{}}, 0, maxHeader)
+	from, to := io.Pipe()
+	go to.Write(slices.Concat(frame, heartbeat, frame, frame[:len(frame)-1]))
+	var sizes []int
+	ServeBatches(NewConn(recording{from}), func(batch []Frame) {
+		sizes = append(sizes, len(batch))
+		to.Close()
+	})
+	if !slices.Equal(sizes, []int{2}) {
+		t.Errorf("got batches of %v frames", sizes)
+	}
+}
+
 // FuzzReceive checks that the frames which are accepted are no larger than the bytes that brought them, and do not
 // depend on how those are split.
 func FuzzReceive(f *testing.F) {
 	head, _ := appendHead(nil, Frame{Message: note{"hello"}, Body: Bytes([]byte("body"))}, 0, maxHeader)
 	f.Add(append(head, "body"...))
 	f.Add(head)
+	f.Add(slices.Concat(head, []byte("body"), head, []byte("next"), promise("unknown", 7, 0, 0)))
 	f.Add(bytes.Repeat([]byte{0xff}, 64))
 	f.Add([]byte("GET / HTTP/1.1\r\nHost: localhost\r\n\r\n"))
 	f.Fuzz(func(t *testing.T, data []byte) {
 		receive := func(from io.Reader) (frames []string) {
 			taken := 0
-			Serve(NewConn(recording{from}), func(frame Frame) {
-				defer frame.Body.Release()
-				body, err := frame.Body.Read()
-				taken += prefixSize + len(body)
-				if taken > len(data) || frame.Message == nil || err != nil {
-					t.Errorf("%d bytes gave the frame %+v, %v", len(data), frame, err)
+			ServeBatches(NewConn(recording{from}), func(batch []Frame) {
+				for _, frame := range batch {
+					body, err := frame.Body.Read()
+					frame.Body.Release()
+					taken += prefixSize + len(body)
+					if taken > len(data) || frame.Message == nil || err != nil {
+						t.Errorf("%d bytes gave the frame %+v, %v", len(data), frame, err)
+					}
+					frames = append(frames, fmt.Sprint(frame.Message, frame.Call, frame.Client, string(body)))
 				}
-				frames = append(frames, fmt.Sprint(frame.Message, frame.Call, frame.Client, string(body)))
 			})
 			return frames
 		}

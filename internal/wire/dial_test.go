@@ -42,4 +42,7 @@ func TestOnlyTheSecretOfTheRoleAdmits(t *testing.T) {
 	if role := <-admitted; role != AsUser {
 		t.Errorf("admitted as %s", role)
 	}
+	if exchange := conn.stream.(*tls.Conn).ConnectionState().CurveID; exchange != tls.SecP256r1MLKEM768 {
+		t.Errorf("the keys were exchanged by %v", exchange)
+	}
 }

@@ -29,6 +29,23 @@ func Serve(link Link, handle func(Frame)) error {
 	}
 }
 
+// ServeBatches is Serve for a handler that takes over all the frames that have arrived together. Its replies to them
+// can then leave together too.
+func ServeBatches(link Link, handle func([]Frame)) error {
+	conn, _ := link.(*Conn)
+	for {
+		f, err := link.Receive()
+		if err != nil {
+			return err
+		}
+		frames := []Frame{f}
+		if conn != nil {
+			frames = conn.appendArrived(frames)
+		}
+		handle(frames)
+	}
+}
+
 // Throttle waits while more than this many frames, or bytes of their bodies, are queued.
 const paceFrames, paceBytes = 16 << 10, 64 << 20
 
