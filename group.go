@@ -34,7 +34,7 @@ func (g *Group) Size() int { return len(g.group.Ranks) }
 // Ranks lists the members by their numbers in the world.
 func (g *Group) Ranks() []int { return slices.Clone(g.group.Ranks) }
 
-// Store returns the job's store.
+// Store returns the store of this rank's role.
 func (g *Group) Store() *Store { return &Store{client.Store{Session: g.group.World.Session}, g} }
 
 // Barrier returns when every member has called it.

@@ -1,6 +1,7 @@
 package muster
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -26,14 +27,21 @@ type Pool struct {
 	*driver
 	ranks  []int // on which tasks run
 	worker job.Command
+	role   string
 	exited chan struct{} // closed when the pool's own agent has; nil for an attached pool
 }
 
-// PoolOption changes how a pool's workers are started. The zero value changes nothing.
-type PoolOption struct{ env []string }
+// PoolOption chooses a pool, or changes how its workers are started. The zero value changes nothing.
+type PoolOption struct {
+	env  []string
+	role string
+}
 
 // WithEnv gives new workers these variables, each KEY=VALUE. Workers that are warm already get them on a restart.
 func WithEnv(variables ...string) PoolOption { return PoolOption{env: slices.Clone(variables)} }
+
+// WithRole chooses among the pools of a job that has roles. [NewPool] then attaches from a rank of another role too.
+func WithRole(name string) PoolOption { return PoolOption{role: name} }
 
 // NewPool starts size workers on this machine, which end when the pool is closed or this process does. It needs no
 // muster binary. In the driver of `muster drive` it attaches to the job's pool instead, where a size of 0 accepts any.
@@ -43,8 +51,8 @@ func NewPool(ctx context.Context, size int, options ...PoolOption) (*Pool, error
 		return nil, err
 	}
 	var session *client.Session
-	if rank, inside := client.Inside(); inside && rank < 0 {
-		session, _, err = client.Enclosing(ctx)
+	if rank, inside := client.Inside(); inside && rank < 0 || p.role != "" {
+		session, _, err = client.EnclosingAs(ctx, job.Process{Role: p.role, Rank: job.Nobody})
 	} else {
 		session, err = p.startAgent(ctx, size)
 	}
@@ -65,7 +73,7 @@ func Attach(ctx context.Context, name string, options ...PoolOption) (*Pool, err
 	if err != nil {
 		return nil, err
 	}
-	session, err := found.Open(ctx)
+	session, err := found.OpenRole(ctx, p.role)
 	if err != nil {
 		return nil, publicError(err)
 	}
@@ -84,7 +92,7 @@ func preparePool(options []PoolOption) (*Pool, error) {
 				return nil, fmt.Errorf("muster.WithEnv: %q is not KEY=VALUE", variable)
 			}
 		}
-		p.worker.Env = append(p.worker.Env, option.env...)
+		p.worker.Env, p.role = append(p.worker.Env, option.env...), cmp.Or(option.role, p.role)
 	}
 	return p, err
 }
@@ -111,7 +119,7 @@ func (p *Pool) startAgent(ctx context.Context, size int) (*client.Session, error
 	}
 	p.exited = make(chan struct{})
 	go func() { defer close(p.exited); agent.Wait() }()
-	session, _, err := client.Greet(ctx, wire.NewConn(ours), job.Nobody, 0)
+	session, _, err := client.Greet(ctx, wire.NewConn(ours), client.NoRank)
 	if err != nil {
 		<-p.exited
 	}

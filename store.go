@@ -4,13 +4,21 @@ import (
 	"context"
 
 	"github.com/muster/muster/internal/wire/client"
+	"github.com/muster/muster/internal/wire/proto"
 )
 
-// Store is the job's key-value store, the same that `muster kv` uses. A restart empties it. A key has at most
+// Store is a role's key-value store, the same that `muster kv` uses. A restart empties it. A key has at most
 // 8 KiB, a value 8 MiB, and all together 1 GiB.
 type Store struct {
 	remote client.Store
 	group  *Group
+}
+
+// Of returns the store of another role of the job. A wait there outlasts that role's restarts.
+func (s *Store) Of(role string) *Store {
+	other := *s
+	other.remote.Owner = proto.Owner(role)
+	return &other
 }
 
 // Set gives the key a value.

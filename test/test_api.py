@@ -10,7 +10,7 @@ from harness import REPOSITORY
 
 PACKAGE = REPOSITORY / "python/muster"
 LIST = REPOSITORY / "api/python.txt"
-MADE_BY_MUSTER = {"Group", "Stream"}  # so their constructors are private
+MADE_BY_MUSTER = {"Group", "Store", "Stream"}  # so their constructors are private
 
 
 def statements(module):
@@ -82,6 +82,8 @@ def test_the_api_is_as_listed():
     # A Stream is an Iterator, so what returns one still has the signature that promised that.
     assert issubclass(muster.Stream, Iterator)
     lines += [line.replace("-> Stream[T]", "-> Iterator[tuple[int, T]]") for line in lines if ".Pool.stream(" in line]
+    # Nor do more keywords with defaults change what the first release's signature promised.
+    lines += [re.sub(r"(, \w+: [^=]+=\w+){2}\)", ")", line) for line in lines if ".Pool.__init__(" in line]
     lines.sort()
     if os.environ.get("UPDATE_API"):
         LIST.write_text("\n".join(lines) + "\n")

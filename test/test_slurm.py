@@ -68,6 +68,20 @@ def test_a_driver_runs_once(login):
     assert login("srun", "-N3", "muster", "drive", "-n", 4, *POOL_DRIVER).wait().lines == ["n1 n1 n2 n3"]
 
 
+def test_roles_fill_the_nodes_in_order(login):
+    rank = "sh -c 'echo $MUSTER_ROLE $RANK $WORLD_SIZE $LOCAL_RANK $LOCAL_WORLD_SIZE $(hostname)'"
+    job = login("srun", "-N3", "muster", "run", "--per-node", 2, "--role", f"a=3 {rank}", "--role", f"b=2 {rank}")
+    assert job.wait().lines == ["a 0 3 0 2 n1", "a 1 3 1 2 n1", "a 2 3 0 1 n2", "b 0 2 0 1 n2", "b 1 2 0 1 n3"]
+
+
+@pytest.mark.parametrize("store", ["agent", "rank0"])
+def test_each_role_has_its_own_torch_and_mpi_world(login, store):
+    python = beds.python("torch")
+    roles = ["--role", f"mpi=2 {python} {MPI_SUM}", "--role", f"torch=3 {python} {TORCH_SUM}"]
+    job = login("srun", "--mpi=pmi2", "-N3", "muster", "run", "--torch-store", store, *roles)
+    assert job.wait().lines == sorted(sums(2) + sums(3))
+
+
 def test_one_verdict_and_one_status(login):
     job = login("srun", "-N3", "sh", "-c", 'muster run "$@"; echo $?', "sh", *FAIL).wait()
     assert job.lines == ["7"] * 3

@@ -21,6 +21,7 @@ import (
 
 	"github.com/muster/muster/internal/collective"
 	"github.com/muster/muster/internal/collective/world"
+	"github.com/muster/muster/internal/job"
 	"github.com/muster/muster/internal/wire/proto"
 )
 
@@ -35,7 +36,7 @@ type request struct {
 	Do string // attach, close, lookup, subgroup, mesh or forget
 
 	// To attach. Env has the variables that steer collectives, as Go read the environment only when it was loaded.
-	Socket        string
+	Socket, Role  string
 	Rank, Attempt int
 	Task          uint64
 	Env           map[string]string
@@ -151,7 +152,8 @@ func (r request) serve() ([]*world.Group, error) {
 
 func (r request) attach() ([]*world.Group, error) {
 	detach()
-	w, err := world.Attach(context.Background(), r.Socket, r.Rank, r.Attempt, r.Env)
+	self := job.Process{Role: r.Role, Rank: r.Rank, Incarnation: r.Attempt}
+	w, err := world.Attach(context.Background(), r.Socket, self, r.Env)
 	if err != nil {
 		return nil, err
 	}

@@ -24,7 +24,7 @@ func debugCommand() *cobra.Command {
 	return &cobra.Command{
 		Use:   "debug [JOB] [RANK]",
 		Short: "Run pdb in a rank that waits at breakpoint()",
-		Long: "Run pdb in a rank that waits at breakpoint(). RANK may be left out when only one waits. After `continue`, " +
+		Long: "Run pdb in a rank that waits at breakpoint(). RANK is a number, or ROLE:NUMBER, and may be left out when only one waits. After `continue`, " +
 			"it stays for that rank's next breakpoint. Ctrl-D leaves the rank as it is; pdb's `quit` makes it fail.",
 		Args:              cobra.MaximumNArgs(2),
 		ValidArgsFunction: completeJob,
@@ -43,38 +43,43 @@ func debugCommand() *cobra.Command {
 	}
 }
 
-// findRank takes a lone number for a rank, unless a job has that id or name.
-func findRank(ctx context.Context, args []string) (_ client.Job, rank int, _ error) {
-	name, rank := "", job.Nobody
+// findRank takes a lone number, or NAME:RANK, for a rank, unless a job has that id or name.
+func findRank(ctx context.Context, args []string) (_ client.Job, rank proto.Debug, _ error) {
+	name, rank := "", proto.Debug{Rank: job.Nobody}
 	if len(args) > 0 {
 		name = args[0]
 	}
 	if len(args) == 2 {
-		number, err := strconv.ParseUint(args[1], 10, 31)
-		if err != nil {
-			return client.Job{}, 0, fmt.Errorf("RANK is a number from 0 up, not %q", args[1])
+		var valid bool
+		if rank, valid = parseRank(args[1]); !valid {
+			return client.Job{}, rank, fmt.Errorf("RANK is a number from 0 up, not %q", args[1])
 		}
-		rank = int(number)
 	}
 	found, err := client.Find(ctx, name)
-	if number, bad := strconv.ParseUint(name, 10, 31); err != nil && len(args) == 1 && bad == nil && number < job.MaxRanks {
-		rank = int(number)
+	if lone, valid := parseRank(name); err != nil && len(args) == 1 && valid && lone.Rank < job.MaxRanks {
+		rank = lone
 		found, err = client.Find(ctx, "")
 	}
 	return found, rank, failed(err)
 }
 
+func parseRank(label string) (_ proto.Debug, valid bool) {
+	role, rank := job.CutRole(label)
+	number, err := strconv.ParseUint(rank, 10, 31)
+	return proto.Debug{Role: role, Rank: int(number)}, err == nil
+}
+
 // debugger joins this process's stdin and stdout to a rank's pdb.
 type debugger struct {
 	session     *client.Session
-	rank        int
+	rank        job.Process
 	asked       *proto.Prompt // that awaits a line
 	promptLine  string
 	inPdb       bool // the rank has not continued
 	interrupted bool // since the last prompt
 }
 
-func runDebugger(ctx context.Context, session *client.Session, rank int) error {
+func runDebugger(ctx context.Context, session *client.Session, rank proto.Debug) error {
 	frames, over := make(chan wire.Frame), make(chan struct{})
 	defer close(over)
 	session.Handle(func(f wire.Frame) {
@@ -83,13 +88,13 @@ func runDebugger(ctx context.Context, session *client.Session, rank int) error {
 		case <-over:
 		}
 	})
-	reply, err := client.Ask[proto.Debugging](ctx, session, proto.Debug{Rank: rank})
+	reply, err := client.Ask[proto.Debugging](ctx, session, rank)
 	if err != nil {
 		return err
 	}
 	interrupts := make(chan os.Signal, 1)
 	signal.Notify(interrupts, os.Interrupt)
-	d := &debugger{session: session, rank: reply.Rank, inPdb: true}
+	d := &debugger{session: session, rank: job.Process{Role: reply.Role, Rank: reply.Rank}, inPdb: true}
 	lines, ahead := readLines(), []string(nil) // a line is read ahead, since the end of input matters while the rank runs
 	for {
 		input := lines
@@ -128,7 +133,9 @@ func readLines() <-chan string {
 	return lines
 }
 
-func (d *debugger) say(what string) { fmt.Fprintf(os.Stderr, "muster: rank %d %s\n", d.rank, what) }
+func (d *debugger) say(what string) {
+	fmt.Fprintf(os.Stderr, "muster: %s %s\n", d.rank.FullName(), what)
+}
 
 func (d *debugger) receive(f wire.Frame) (goOn bool) {
 	defer f.Body.Release()

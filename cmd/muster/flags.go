@@ -26,10 +26,11 @@ import (
 // jobFlags fills in a job's description from the command line.
 type jobFlags struct {
 	job.Spec
-	hosts    []engine.Host
-	ssh      string
-	secret   []byte
-	httpPort int
+	hosts     []engine.Host
+	ssh       string
+	secret    []byte
+	httpPort  int
+	described []describedRole // by --role
 }
 
 // value is a flag that parses its own text.
@@ -127,11 +128,9 @@ func (f *jobFlags) rankFlags(command *cobra.Command) {
 	flags.Var(duration(&f.FailGrace, 0), "fail-grace", "time until SIGKILL, after a rank has failed")
 	flags.Var(duration(&f.HangTimeout, time.Second), "hang-timeout", "end a job that makes no progress for this long (default never)")
 	flags.BoolVar(&f.NoInspect, "no-inspect", false, "put no hook into Python ranks")
-	if f.Gang().Kind == job.Program {
-		flags.Var(number(&f.Gang().MaxRestarts, 0, 1<<30), "max-restarts", "new attempts after a failure")
-	}
+	flags.Var(number(&f.Gang().MaxRestarts, 0, 1<<30), "max-restarts", "new attempts after a failure, for each role that runs a program")
 	flags.Var(oneOf(&f.Label, "auto", "always", "never"), "label", "begin lines with their rank; auto labels stdout only on a terminal")
-	flags.Var(&value{kind: "RANKS", parse: f.parseShow}, "show", "whose output is shown, as in 0,2-3 (default all)")
+	flags.Var(&value{kind: "RANKS", parse: f.parseShow}, "show", "whose output is shown, as in 0,2-3 or trainer:0 (default all)")
 	flags.Var(text(&f.LogDir, "DIR"), "log-dir", "keep all output in DIR/JOB/attempt-N/rank-R.log")
 	flags.Var(&value{kind: "RANK|none", parse: f.parseStdin}, "stdin", "who reads stdin (default the driver, else rank 0)")
 	flags.Var(oneOf(&f.Bind, "none", "cores", "numa"), "bind", "pin each rank to its share of the CPUs")
@@ -221,7 +220,18 @@ func (f *jobFlags) parseHTTP(addr string) error {
 }
 
 func (f *jobFlags) parseShow(list string) (err error) {
-	f.Show, err = job.ParseRankSet(list)
+	f.Show = map[string]job.RankSet{}
+	lists, role := map[string][]string{}, ""
+	for item := range strings.SplitSeq(list, ",") { // a name holds until the next
+		named, ranks := job.CutRole(item)
+		role = cmp.Or(named, role)
+		lists[role] = append(lists[role], ranks)
+	}
+	for role, items := range lists {
+		if f.Show[role], err = job.ParseRankSet(strings.Join(items, ",")); err != nil {
+			break
+		}
+	}
 	return err
 }
 
@@ -230,8 +240,9 @@ func (f *jobFlags) parseStdin(who string) error {
 	if who == "none" {
 		return nil
 	}
-	f.Stdin.Role = f.Gang().Name
-	if number(&f.Stdin.Rank, 0, job.MaxRanks-1).Set(who) != nil {
+	role, rank := job.CutRole(who)
+	f.Stdin.Role = cmp.Or(role, job.GangName)
+	if number(&f.Stdin.Rank, 0, job.MaxRanks-1).Set(rank) != nil {
 		return errors.New("give a rank, or none")
 	}
 	return nil
@@ -249,6 +260,9 @@ func (f *jobFlags) check(command *cobra.Command) error {
 			return fmt.Errorf("--%s and --%s cannot be used together", pair[0], pair[1])
 		}
 	}
+	if err := f.makeRoles(given); err != nil {
+		return err
+	}
 	switch {
 	case given("ssh") && f.hosts == nil:
 		return errors.New("--ssh needs --hosts or --hostfile")
@@ -256,8 +270,8 @@ func (f *jobFlags) check(command *cobra.Command) error {
 		return errors.New("--node-rank needs --nodes")
 	case given("node-rank") && f.NodeRank >= f.Nodes:
 		return fmt.Errorf("--node-rank %d: with --nodes %d, the last is %d", f.NodeRank, f.Nodes, f.Nodes-1)
-	case f.Gang().Ranks > 0:
-		if err := f.CheckRanks(f.Gang().Ranks); err != nil {
+	case f.Ranks() > 0:
+		if err := f.CheckRanks(f.Ranks()); err != nil {
 			return err
 		}
 	}

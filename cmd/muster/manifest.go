@@ -58,18 +58,24 @@ func describe(options *manifest.Options, args []string) error {
 			return fmt.Errorf("--%s has no place in a manifest: Kubernetes starts the agents", name)
 		}
 	}
+	restarts := f.Gang().MaxRestarts
+	if err := f.makeRoles(inner.Flags().Changed); err != nil {
+		return err
+	}
 	switch {
 	case isDoctor && inner.Flags().NArg() > 0:
 		return errors.New("doctor runs no program")
 	case isDoctor && !inner.Flags().Changed("start-timeout"): // Pods wait for their machines and their image
 		args = append(slices.Clone(args), "--start-timeout="+job.NewSpec(job.Run).StartTimeout.String())
-	case !isDoctor && inner.Flags().NArg() == 0 && f.Mode != job.Serve:
-		return errors.New("name a program to run")
+	case !isDoctor:
+		if _, err := f.commands(inner.Flags().Args()); err != nil {
+			return err
+		}
 	}
 	perPod := max(options.GPUs, 1)
-	options.Nodes = cmp.Or(f.Nodes, max((f.Gang().Ranks+perPod-1)/perPod, 1)+f.Spares)
+	options.Nodes = cmp.Or(f.Nodes, max((f.Ranks()+perPod-1)/perPod, 1)+f.Spares)
 	if f.TakesLateNodes() {
-		options.Replacements = max(f.Gang().MaxRestarts, 1) + f.Spares
+		options.Replacements = max(restarts*len(f.Gangs()), 1) + f.Spares
 	}
 	options.Name, options.Args, options.Grace = f.Name, args, f.Grace
 	if host, _, _ := net.SplitHostPort(f.HTTP); host != "" && !net.ParseIP(host).IsUnspecified() {

@@ -99,7 +99,11 @@ func (m *msrunFlags) translate(args []string) (f *jobFlags, err error) {
 		if err := f.parseShow(m.tail); err != nil {
 			return nil, fmt.Errorf("--tail_worker_log: %w", err)
 		}
-		if last := f.Show[len(f.Show)-1]; last >= m.workers {
+		shown := f.Show[""]
+		if len(f.Show) > 1 || shown == nil {
+			return nil, errors.New("--tail_worker_log: give ranks such as 0,2")
+		}
+		if last := shown[len(shown)-1]; last >= m.workers {
 			return nil, fmt.Errorf("--tail_worker_log %d: the last worker is %d", last, m.workers-1)
 		}
 	}

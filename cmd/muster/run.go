@@ -16,9 +16,10 @@ import (
 
 func runCommand() *cobra.Command {
 	return jobCommand(job.Run, &cobra.Command{
-		Use:     "run [flags] PROGRAM [ARGS]",
-		Short:   "Run a program on every rank",
-		Example: "  muster run -n 4 train.py\n  srun muster run --per-node gpu train.py\n  muster run --hosts a,b -n 16 ./solver",
+		Use:   "run [flags] PROGRAM [ARGS]",
+		Short: "Run a program on every rank",
+		Example: "  muster run -n 4 train.py\n  srun muster run --per-node gpu train.py\n  muster run --hosts a,b -n 16 ./solver\n" +
+			"  muster run --role 'trainer=4 train.py' --role 'generator=2 generate.py' --until trainer",
 	})
 }
 
@@ -44,11 +45,11 @@ func jobCommand(mode job.Mode, command *cobra.Command) *cobra.Command {
 		if err := f.check(command); err != nil {
 			return err
 		}
-		switch {
-		case mode == job.Drive:
-			f.Role(job.DriverName).Command, err = program(args)
-		case mode == job.Run || len(args) > 0:
-			f.Gang().Command, err = program(args)
+		commands, err := f.commands(args)
+		for i := range f.Roles {
+			if words := commands[f.Roles[i].Name]; words != nil && err == nil {
+				f.Roles[i].Command, err = program(words)
+			}
 		}
 		if err != nil {
 			return err
@@ -61,6 +62,7 @@ func jobCommand(mode job.Mode, command *cobra.Command) *cobra.Command {
 func newJobFlags(mode job.Mode, command *cobra.Command) *jobFlags {
 	f := &jobFlags{Spec: job.NewSpec(mode)}
 	f.placementFlags(command)
+	f.roleFlags(command)
 	f.rankFlags(command)
 	return f
 }

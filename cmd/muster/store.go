@@ -39,7 +39,8 @@ func storeCommand(command *cobra.Command, waits bool, act func(context.Context, 
 			ctx, cancel = context.WithTimeoutCause(ctx, timeout, proto.Error{Kind: proto.KindTimeout, Message: "gave up after " + timeout.String()})
 			defer cancel()
 		}
-		return failed(act(ctx, client.Store{Session: session}, args))
+		role, _ := command.Flags().GetString("role") // which a barrier does not have
+		return failed(act(ctx, client.Store{Session: session, Owner: proto.Owner(role)}, args))
 	}
 	return command
 }
@@ -54,6 +55,7 @@ func kvCommand() *cobra.Command {
 		Use: "kv", Short: "Use the job's key-value store", Args: cobra.NoArgs,
 		RunE: func(*cobra.Command, []string) error { return errors.New("kv needs one of get, set, add and wait") },
 	}
+	kv.PersistentFlags().String("role", "", "use the store of the role with this `NAME` (default the caller's own)")
 	kv.AddCommand(
 		storeCommand(&cobra.Command{Use: "get KEY", Short: "Wait for a key, and print its value", Args: cobra.ExactArgs(1)}, true, kvGet),
 		storeCommand(&cobra.Command{Use: "set KEY [VALUE]", Short: "Set a key, to stdin if no value is given", Args: cobra.RangeArgs(1, 2)}, false, kvSet),

@@ -83,6 +83,7 @@ func launchTensorRT(task []string) (err error) {
 		rand.Read(key)
 		env = append(env, trtllmKey+"="+hex.EncodeToString(key))
 		f.Gang().Command = job.Command{Args: []string{"python3", "-m", trtllmLeader}, Env: env}
+		f.Gang().Serves = job.DriverName
 		stop := job.Command{Args: []string{"python3", "-m", trtllmLeader, "--action", "stop"}, Env: env}
 		f.Roles = append(f.Roles,
 			job.Role{Name: job.DriverName, Kind: job.Driver, Command: job.Command{Args: task, Env: env}},

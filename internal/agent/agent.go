@@ -45,6 +45,7 @@ type Config struct {
 	Env       []string // for every child: no secret, and no variable of a launch
 	EngineEnv []string // the same, for ranks that keep the engine's MPI world
 	EnginePMI *os.File // that world's descriptor, if it has one
+	OwnGPUs   bool     // the engine shows each agent only its own
 
 	Keeper  *proc.Keeper // started ahead for the first processes; nil if the agent has no children
 	Console *output.Console
@@ -76,13 +77,15 @@ type Agent struct {
 	fileWork sync.WaitGroup
 	notices  chan func()
 	consoles uint64 // made for drivers so far
+	oomKills int    // the cgroup's count, less those that no rank has been blamed for yet
 
 	warmNotes  []string
+	toldOfGPUs sync.Once
 	waitsTold  []string
 	waitToldAt time.Time
 
-	attempt      int           // the gang's latest, or -1
-	attempts     []job.Verdict // of those that have ended
+	latest       map[string]int // each gang's attempt
+	attempts     []job.Verdict  // of those that have ended
 	verdict      *job.Verdict
 	successors   proto.Successors // who would lead next
 	leaderExited bool             // its connection was closed, rather than silent
@@ -97,12 +100,13 @@ type Agent struct {
 
 func newAgent(config Config) *Agent {
 	a := &Agent{
-		Config: config, loop: loop.New(), groups: map[string]*group{}, trees: map[*tree]bool{}, attempt: -1, attempts: config.Attempts, closed: make(chan struct{}),
-		notices: make(chan func(), 1024), hurried: make(chan struct{}),
+		Config: config, loop: loop.New(), groups: map[string]*group{}, trees: map[*tree]bool{}, latest: map[string]int{},
+		attempts: config.Attempts, closed: make(chan struct{}), notices: make(chan func(), 1024), hurried: make(chan struct{}),
 	}
+	a.hooks.gangs = map[string]*watchedGang{}
 	a.proxy = proxy.New(a.Leader.Send, a.toClient)
 	a.hurry = sync.OnceFunc(func() { close(a.hurried) })
-	a.self = sync.OnceValue(func() *client.Session { return a.session(job.Process{Rank: job.Nobody}) })
+	a.self = sync.OnceValue(func() *client.Session { return a.session(client.NoRank) })
 	return a
 }
 
@@ -263,9 +267,6 @@ func (a *Agent) notice(format string, args ...any) {
 
 func (a *Agent) fail(err error) { a.tell(job.Fail(job.ExitInternal, err.Error())) }
 
-// gang returns the group that has ranks, or nil between attempts.
-func (a *Agent) gang() *group { return a.groups[a.Spec.Gang().Name] }
-
 func (a *Agent) followLeader() {
 	err := wire.Serve(a.Leader, func(f wire.Frame) { a.loop.Post(func() { a.fromLeader(f) }) })
 	a.loop.Post(func() { a.leaderLost(err) })
@@ -282,7 +283,7 @@ func (a *Agent) fromLeader(f wire.Frame) {
 	case proto.StartAgent:
 		a.startAgent(m.Ticket)
 	case proto.Queue:
-		a.gang().queue(f, m)
+		a.groups[m.Role].queue(f, m)
 	case job.Signal:
 		a.groups[m.Role].pass(m)
 	case job.Dismiss:
@@ -325,10 +326,13 @@ func (a *Agent) leaderLost(err error) {
 		a.loop.After(time.Until(t.killAt), func() { t.signal(syscall.SIGKILL) })
 	}
 	v := diagnose.LeaderLost(a.Welcome.Host, diagnose.WhyGone(wire.Why(err), !a.leaderExited, a.Welcome.OOMGroup))
-	if a.successors.Term > 0 { // a spare has had no view
-		a.attempt = a.successors.Attempt
+	for role, standing := range a.successors.Gangs { // a spare has had no view
+		a.latest[role] = standing.Attempt
 	}
-	v.Attempt = a.attempt
+	v.Attempt = -1
+	if attempt, begun := a.latest[a.Spec.Gang().Name]; begun {
+		v.Attempt = attempt
+	}
 	a.end(v)
 	a.hangUp() // else a rank that waits for the leader could not use its grace
 }

@@ -124,7 +124,7 @@ func (a *Agent) serveClient(link wire.Link, pid int, first ...wire.Frame) {
 			}
 			c.hello.CompareAndSwap(nil, &m)
 		case proto.Enlist:
-			if worker == nil && a.loop.Call(func() { worker = a.gang().enlist(c) }) && worker != nil {
+			if worker == nil && a.loop.Call(func() { worker = a.enlist(c) }) && worker != nil {
 				worker.dumper.Store(newDumper(c.pid, m, f.Body))
 			}
 			f.Body = nil
@@ -136,7 +136,7 @@ func (a *Agent) serveClient(link wire.Link, pid int, first ...wire.Frame) {
 		case proto.Prompt:
 			inPdb = true
 			var rank *member
-			if m.Input && a.loop.Call(func() { rank = a.gang().memberOf(c) }) && rank != nil {
+			if m.Input && a.loop.Call(func() { rank = a.memberOf(c) }) && rank != nil {
 				rank.flushOutput() // what it printed comes before the prompt
 			}
 		case proto.Result:
@@ -215,8 +215,7 @@ func (a *Agent) session(as job.Process) *client.Session {
 	ours, theirs := wire.Pipe()
 	go a.serveClient(theirs, 0)
 	s := client.New(ours)
-	hello := proto.Hello{Version: wire.Version, Rank: as.Rank, Attempt: as.Incarnation}
-	s.Send(wire.Frame{Message: hello, Call: s.Expect(func(wire.Frame) bool { return true })})
+	s.Send(wire.Frame{Message: proto.HelloAs(as), Call: s.Expect(func(wire.Frame) bool { return true })})
 	return s
 }
 

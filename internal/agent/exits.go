@@ -23,9 +23,9 @@ func (g *group) childEnded(c *child) {
 	a, m := g.agent, g.member(c.Rank)
 	m.mpi.amend(&m.Exit)
 	// A shell reports the SIGKILL of its child as 137.
-	if g.role.IsGang() && m.Status() == 128+int(syscall.SIGKILL) && !m.Stopped && host.OOMKills() > g.oomKills {
+	if g.role.IsGang() && m.Status() == 128+int(syscall.SIGKILL) && !m.Stopped && host.OOMKills() > a.oomKills {
 		m.OutOfMemory = true
-		g.oomKills++
+		a.oomKills++
 	}
 	if m.Stopped || !m.Failed() && g.role.Kind != job.Workers { // its words can wait for Cleared
 		a.tell(job.Exited{Exit: m.Exit})

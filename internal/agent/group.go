@@ -30,7 +30,6 @@ type group struct {
 	program      job.Command  // with the variables that all ranks share
 	parent       *warm.Parent // nil if the ranks start cold
 	meter        meter
-	oomKills     int            // the cgroup's count before any of them was blamed
 	driver       *driverConsole // of the latest task
 }
 
@@ -52,8 +51,10 @@ func (a *Agent) apply(view job.LocalView) {
 	a.Log.Debug("view", "node", a.Node, "role", view.Role, "attempt", view.Attempt, "ranks", view.Ranks())
 	role := a.Spec.Role(view.Role)
 	if role.IsGang() {
-		a.attempt = view.Attempt
-		a.History.Resize(view.Size)
+		a.latest[role.Name] = view.Attempt
+		if role.Name == job.GangName {
+			a.History.Resize(view.Size)
+		}
 		a.proxy.SetView(view, role.Kind == job.Workers)
 	}
 	if role.Kind == job.External {
@@ -73,7 +74,7 @@ func (a *Agent) apply(view job.LocalView) {
 	case job.Driver:
 		g.startDriver(g.members[0])
 	case job.Sidecar:
-		g.startSidecar(g.members[0], a.gang())
+		g.startSidecar(g.members[0], a.groups[role.Serves])
 	default:
 		g.startRanks(g.members)
 	}
@@ -135,22 +136,29 @@ func (g *group) startSidecar(m *member, gang *group) {
 	})
 }
 
-func attemptFolder(attempt int) string { return "attempt-" + strconv.Itoa(attempt) }
+func attemptFolder(role string, attempt int) string {
+	return filepath.Join(job.Shown(role), "attempt-"+strconv.Itoa(attempt))
+}
+
+func (g *group) placeOf(rank int, scratch string) framework.Rank {
+	return framework.Rank{LocalView: g.view, Spec: g.agent.Spec, Gang: g.role, Rank: rank, Scratch: scratch}
+}
 
 func (g *group) startRanks(members []*member) {
 	a := g.agent
-	if g.role.Kind == job.Workers && g.view.Count == g.view.Size {
+	if g.role.Kind == job.Workers && g.view.Count == g.view.Size && len(a.Spec.Gangs()) == 1 {
 		// All we do then is pass small frames on, which one thread does sooner than several that wake each other.
 		runtime.GOMAXPROCS(1)
 	}
 	g.program, g.clientNamed = g.rankProgram(), !g.view.Worker.IsZero()
-	scratch := a.logPath(attemptFolder(g.view.Attempt))
+	folder := attemptFolder(g.role.Name, g.view.Attempt)
+	scratch := a.logPath(folder)
 	if scratch == "" {
-		scratch = filepath.Join(a.scratch(), attemptFolder(g.view.Attempt))
+		scratch = filepath.Join(a.scratch(), "ranks", folder)
 	}
-	several := g.view.Size > 1
+	several := g.view.Size > 1 || job.Shown(g.role.Name) != ""
 	for _, m := range members {
-		m.place = framework.Rank{LocalView: g.view, Spec: a.Spec, Rank: m.Rank, Scratch: scratch}
+		m.place = g.placeOf(m.Rank, scratch)
 		m.writers = m.writersAt(a.Console, several && a.Console.Out.Terminal(), several)
 	}
 	if len(members) == 0 {
@@ -158,7 +166,7 @@ func (g *group) startRanks(members []*member) {
 	}
 	view, program, place := g.view, g.program, members[0].place
 	a.fileWork.Go(func() {
-		cpus, failure := a.prepare(view, program, scratch)
+		cpus, failure := a.prepare(view, &program, scratch)
 		parent := a.prepareWarm(place, program)
 		a.loop.Post(func() {
 			g.useParent(parent)
@@ -166,7 +174,7 @@ func (g *group) startRanks(members []*member) {
 				a.tell(*failure)
 				g.cancel(0)
 			}
-			g.spawnRanks(members, cpus)
+			g.spawnRanks(members, program, cpus)
 		})
 	})
 }
@@ -183,26 +191,27 @@ func (g *group) rankProgram() job.Command {
 	}
 	env = a.hookEnv(environ.With(environ.With(a.jobEnv(env), program.Env...), worker.Env...))
 	env = environ.Without(env, proto.EnvWarmImports)
-	program.Env = environ.With(env, proto.EnvSize+"="+strconv.Itoa(g.view.Size), proto.EnvAttempt+"="+strconv.Itoa(g.view.Attempt))
+	program.Env = environ.With(env, proto.EnvRole+"="+g.role.Name,
+		proto.EnvSize+"="+strconv.Itoa(g.view.Size), proto.EnvAttempt+"="+strconv.Itoa(g.view.Attempt))
 	if g.role.Kind == job.Workers {
 		program.Env = environ.With(program.Env, proto.EnvWorker+"=1")
 	}
 	return program
 }
 
-// prepare does, off the loop, what may fail or block before any rank starts. It returns the CPUs for the ranks, if
-// they are to be bound.
-func (a *Agent) prepare(view job.LocalView, program job.Command, scratch string) (cpus [][]int, _ *job.Failed) {
+// prepare does, off the loop, what may fail or block before any rank starts. It gives the program its GPUs, and
+// returns the CPUs for the share's ranks, if they are to be bound.
+func (a *Agent) prepare(view job.LocalView, program *job.Command, scratch string) (cpus [][]int, _ *job.Failed) {
 	if program.IsZero() {
 		return nil, new(job.Fail(job.ExitUsage, a.Host+" was given no worker command, but the leader was"))
 	}
-	if failure := framework.CheckMPI(view, program); failure != nil {
+	if failure := framework.CheckMPI(view, *program); failure != nil {
 		return nil, failure
 	}
 	a.writeHook()
 	err := os.MkdirAll(scratch, 0o700)
-	if policy := a.Spec.Bind; err == nil && policy != "none" {
-		cpus, err = host.Bind(policy, view.CPUSize, program.Env)
+	if err == nil {
+		cpus, err = a.takeSlice(view, program)
 	}
 	if err != nil {
 		return nil, new(job.Fail(job.ExitInternal, err.Error()))
@@ -218,7 +227,7 @@ func withDefaults(program job.Command, threads int) job.Command {
 	return program
 }
 
-func (g *group) spawnRanks(members []*member, cpus [][]int) {
+func (g *group) spawnRanks(members []*member, program job.Command, cpus [][]int) {
 	if g.running == 0 { // they were stopped meanwhile
 		return
 	}
@@ -226,13 +235,13 @@ func (g *group) spawnRanks(members []*member, cpus [][]int) {
 	for _, m := range members {
 		var p proc.Process
 		if cpus != nil {
-			p.CPUs = cpus[g.view.CPUFirst+m.Rank-g.view.First]
+			p.CPUs = cpus[m.Rank-g.view.First]
 			threads = min(len(p.CPUs), max(1, (host.CPUs()+g.view.CPUSize-1)/g.view.CPUSize))
 		}
-		p.Command = withDefaults(g.program, threads)
+		p.Command = withDefaults(program, threads)
 		m.spawnRank(p)
 	}
-	g.oomKills = host.OOMKills()
+	g.agent.oomKills = host.OOMKills()
 }
 
 // rankCommand adds to the gang's program what is one rank's own.
@@ -261,7 +270,7 @@ func (m *member) spawnRank(p proc.Process) {
 		p.ForkServer = new(g.parent.Command(p.Command))
 	}
 	g.spawn(m.child, p, func(files *[]*os.File) error {
-		log := a.logPath(attemptFolder(g.view.Attempt), "rank-"+rank+".log")
+		log := a.logPath(attemptFolder(g.role.Name, g.view.Attempt), "rank-"+rank+".log")
 		if err := a.openStreams(m.child, files, m.writers, log, false); err != nil || p.ExtraFile == "" {
 			return err
 		}
@@ -276,9 +285,13 @@ func (g *group) member(rank int) *member {
 	return g.members[rank-g.view.First]
 }
 
-// memberOf returns the process that a client says it belongs to, if that is one of the group.
-func (g *group) memberOf(c *localClient) *member {
-	if hello := c.hello.Load(); g != nil && hello != nil && g.view.Has(hello.Rank, hello.Attempt) {
+// memberOf returns the process that a client says it belongs to, if that is one of our ranks.
+func (a *Agent) memberOf(c *localClient) *member {
+	hello := c.hello.Load()
+	if hello == nil || hello.Rank == job.Nobody {
+		return nil
+	}
+	if g := a.groups[hello.Gang()]; g != nil && g.view.Has(hello.Rank, hello.Attempt) {
 		return g.member(hello.Rank)
 	}
 	return nil

@@ -21,6 +21,10 @@ type hooks struct {
 	listening sync.Once
 	listener  atomic.Pointer[net.Listener]
 
+	gangs map[string]*watchedGang
+}
+
+type watchedGang struct {
 	blocked map[*hook.Watcher]bool // that have long been in one collective
 	told    proto.Watching
 }
@@ -73,19 +77,21 @@ func (a *Agent) acceptWatchers(listener net.Listener) {
 // of a healthy job.
 func (a *Agent) heard(w *hook.Watcher) {
 	news, _, live := w.Latest()
-	if m := a.gang().member(news.Rank); m != nil && live {
+	if m := a.groups[news.Role].member(news.Rank); m != nil && live {
 		m.watcher = w
 	}
-	if a.hooks.blocked == nil {
-		a.hooks.blocked = map[*hook.Watcher]bool{}
+	gang := a.hooks.gangs[news.Role]
+	if gang == nil {
+		gang = &watchedGang{blocked: map[*hook.Watcher]bool{}}
+		a.hooks.gangs[news.Role] = gang
 	}
 	if live && news.Waiting >= proto.LongWait.Seconds() {
-		a.hooks.blocked[w] = true
+		gang.blocked[w] = true
 	} else {
-		delete(a.hooks.blocked, w)
+		delete(gang.blocked, w)
 	}
-	if now := (proto.Watching{Any: true, Blocked: len(a.hooks.blocked) > 0}); now != a.hooks.told {
-		a.hooks.told = now
+	if now := (proto.Watching{Role: news.Role, Any: true, Blocked: len(gang.blocked) > 0}); now != gang.told {
+		gang.told = now
 		a.tell(now)
 	}
 }

@@ -32,7 +32,7 @@ func (s *mpiState) amend(exit *job.Exit) {
 }
 
 func (g *group) pmiName() string {
-	return fmt.Sprintf("muster_%s_%d", g.agent.Welcome.Job, g.firstAttempt)
+	return fmt.Sprintf("muster_%s_%d%s", g.agent.Welcome.Job, g.firstAttempt, job.Shown(g.role.Name))
 }
 
 // openPMI appends the rank's PMI_FD to files: the engine's, or one that we serve.

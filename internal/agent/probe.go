@@ -50,7 +50,7 @@ type subject struct {
 
 func (a *Agent) probe(call uint64, m proto.Probe) {
 	a.proxy.Flush()
-	answer, g := proto.Probed{Suspended: a.suspended || a.Console.Busy()}, a.gang()
+	answer, g := proto.Probed{Suspended: a.suspended || a.Console.Busy()}, a.groups[m.Role]
 	if g == nil || m.Depth == proto.Leader { // which only wants what the proxy has held back
 		a.Leader.Send(wire.Frame{Message: answer, Call: call})
 		return
@@ -71,7 +71,7 @@ func (a *Agent) probe(call uint64, m proto.Probe) {
 		subjects[0].root = g.keeper.PID()
 	}
 	for _, c := range a.clients.all() {
-		if r := g.memberOf(c); r != nil {
+		if r := a.memberOf(c); r != nil && r.group == g {
 			s := &subjects[r.Rank-g.view.First]
 			s.clients = append(s.clients, c)
 		}

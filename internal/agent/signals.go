@@ -84,9 +84,13 @@ func (a *Agent) suspend(self bool) {
 
 func (a *Agent) stopSelfAfterRanks(latest time.Time) {
 	runs := func(m *member) bool { return m.ended.IsZero() && m.paused.IsZero() }
-	switch g := a.gang(); {
+	running := false
+	for _, g := range a.groups {
+		running = running || g.role.IsGang() && slices.ContainsFunc(g.members, runs)
+	}
+	switch {
 	case !a.suspended:
-	case g == nil || !slices.ContainsFunc(g.members, runs) || time.Now().After(latest):
+	case !running || time.Now().After(latest):
 		syscall.Kill(os.Getpid(), syscall.SIGSTOP) // Go cannot restore SIGTSTP's default action
 	default:
 		a.loop.After(5*time.Millisecond, func() { a.stopSelfAfterRanks(latest) })

@@ -5,6 +5,7 @@ import (
 	"io"
 	"os"
 	"path/filepath"
+	"strconv"
 	"strings"
 
 	"github.com/muster/muster/internal/host/output"
@@ -19,7 +20,7 @@ type writers struct{ out, err *output.Writer }
 func (m *member) writersAt(console *output.Console, labelOut, labelErr bool) writers {
 	spec := m.group.agent.Spec
 	writer := func(sink *output.Sink, stream job.Stream, auto bool) *output.Writer {
-		shown, labelled := spec.Show == nil || spec.Show.Has(m.Rank), spec.Label == "always" || spec.Label == "auto" && auto
+		shown, labelled := spec.Shows(m.Process), spec.Label == "always" || spec.Label == "auto" && auto
 		if spec.Routing != nil {
 			shown, labelled = spec.Routing.Shows(m.Rank-m.group.view.First, stream)
 		}
@@ -29,7 +30,7 @@ func (m *member) writersAt(console *output.Console, labelOut, labelErr bool) wri
 		case labelled && spec.Routing != nil && spec.Routing.Prefix != "":
 			return sink.Prefixed(spec.Routing.PrefixOf(m.Rank, m.Rank-m.group.view.First))
 		case labelled:
-			return sink.Labelled(m.Rank)
+			return sink.Labelled(job.Label(m.Role, strconv.Itoa(m.Rank)), m.group.view.HostFirst+m.Rank)
 		}
 		return sink.Plain()
 	}
@@ -75,7 +76,7 @@ func (a *Agent) openStreams(c *child, files *[]*os.File, to writers, logPath str
 	taps := []io.Writer{&c.activity}
 	if logPath != "" {
 		c.log = output.NewLog(logPath, func(err error) {
-			a.tell(job.OutputLost{Message: fmt.Sprintf("cannot write the log of %s: %v", c.Name(), err)})
+			a.tell(job.OutputLost{Message: fmt.Sprintf("cannot write the log of %s: %v", c.FullName(), err)})
 		})
 		taps = append(taps, c.log)
 	}
@@ -87,7 +88,7 @@ func (a *Agent) openStreams(c *child, files *[]*os.File, to writers, logPath str
 			*stream = output.Relay(ours, writer, taps...)
 		}
 		if err != nil {
-			return fmt.Errorf("starting %s: %w; raise the hard limit on open files (ulimit -Hn)", c.Name(), err)
+			return fmt.Errorf("starting %s: %w; raise the hard limit on open files (ulimit -Hn)", c.FullName(), err)
 		}
 		*files = append(*files, theirs)
 		return nil

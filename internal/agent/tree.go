@@ -230,7 +230,7 @@ func (t *tree) pauseChanged(c *child, by syscall.Signal) {
 	t.agent.loop.After(pauseTime, func() {
 		if c.paused.Equal(since) && !t.agent.suspended {
 			t.agent.notice("%s (%s, pid %d) is stopped by %s; `kill -CONT %d` lets it go on",
-				c.Name(), t.agent.Host, c.PID, job.SignalName(by), c.PID)
+				c.FullName(), t.agent.Host, c.PID, job.SignalName(by), c.PID)
 		}
 	})
 }

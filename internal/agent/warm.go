@@ -26,7 +26,7 @@ func (a *Agent) prepareWarm(place framework.Rank, program job.Command) *warm.Par
 	}
 	ranks := warm.Ranks{
 		One: rankCommand(place, program), Other: rankCommand(other, program),
-		Bound: a.Spec.Bind != "none", Hook: string(a.hook()), Imports: imports,
+		Bound: a.Spec.Bind != "none" || sharesHost(place.LocalView), Hook: string(a.hook()), Imports: imports,
 	}
 	ranks.Other.Env = environ.Without(ranks.Other.Env, proto.EnvAttempt)
 	ranks.One.Env = environ.With(ranks.One.Env, "PMI_FD=")
@@ -70,13 +70,14 @@ func (a *Agent) noteWarm(note proc.ForkNote) {
 
 // standBy has a spare start the parent that its ranks would be forked from, which a view of other ranks tells enough of.
 func (a *Agent) standBy(view job.LocalView) {
-	g := &group{role: *a.Spec.Gang(), view: view, tree: &tree{agent: a}}
-	program, place := g.rankProgram(), framework.Rank{LocalView: view, Spec: a.Spec, Rank: view.First, Scratch: a.scratch()}
+	g := &group{role: *a.Spec.Role(view.Role), view: view, tree: &tree{agent: a}}
+	program, place := g.rankProgram(), g.placeOf(view.First, a.scratch())
 	a.fileWork.Go(func() {
 		a.writeHook()
+		program.Env, _ = a.sliceGPUs(view, program.Env)
 		parent := a.prepareWarm(place, program)
 		a.loop.Post(func() {
-			if parent == nil || a.gang() != nil || a.verdict != nil {
+			if parent == nil || a.groups[view.Role] != nil || a.verdict != nil {
 				return
 			}
 			t := a.treeFor(g.role.Name, nil)

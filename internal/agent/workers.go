@@ -27,8 +27,8 @@ type queuedTask struct {
 	body           *wire.Blob
 }
 
-func (g *group) enlist(c *localClient) *member {
-	m := g.memberOf(c)
+func (a *Agent) enlist(c *localClient) *member {
+	m := a.memberOf(c)
 	if m == nil || m.client != nil {
 		return nil
 	}
@@ -85,7 +85,7 @@ func (m *member) flushBeside() {
 // redirectFor runs off the loop.
 func (a *Agent) redirectFor(c *localClient, driver uint64) {
 	var m *member
-	if a.loop.Call(func() { m = a.gang().memberOf(c) }) && m != nil {
+	if a.loop.Call(func() { m = a.memberOf(c) }) && m != nil {
 		m.flushOutput()
 		a.loop.Call(func() { m.redirect(m.group.writersFor(driver, m)) })
 	}

@@ -124,7 +124,7 @@ func (r *record) precedes(other *record) bool {
 
 func (e *Evidence) suspect(r *record) suspicion {
 	// SIGKILL comes from outside, whatever the process had printed.
-	excused := r.failedByItself() && r.Signal != syscall.SIGKILL && e.view.Size > 1
+	excused := r.failedByItself() && r.Signal != syscall.SIGKILL && e.hasPeers()
 	switch {
 	case r.Lost:
 		return innocent
@@ -140,6 +140,11 @@ func (e *Evidence) suspect(r *record) suspicion {
 		return leftEarly
 	}
 	return innocent
+}
+
+// hasPeers reports whether a rank may have waited for another, which in a named role may be of another role.
+func (e *Evidence) hasPeers() bool {
+	return e.view.Size > 1 || e.view.Ranks().Has(0) && job.Shown(e.view.Role) != ""
 }
 
 // Live counts the members that have not ended.

@@ -23,6 +23,8 @@ type framework struct {
 
 	prepare func(spec *job.Spec, env []string, nested bool) error // on every agent, before it joins
 	serve   func(*Services) error                                 // on the leader's host, for each attempt
+	// rootPort names the port that serve holds for a server of rank 0's, if it holds one.
+	rootPort func(job.Spec) string
 
 	jobEnv    func(spec job.Spec, env []string, scratch string) []string // of every process
 	driverEnv func(env []string) []string
@@ -90,6 +92,7 @@ func DriverEnv(spec job.Spec, env []string) []string {
 type Rank struct {
 	job.LocalView
 	Spec    job.Spec
+	Gang    job.Role
 	Rank    int
 	Scratch string // a folder for the attempt's small files
 }
@@ -139,5 +142,12 @@ func withEnv(set func(Rank, []string) []string) func(Rank, job.Command) job.Comm
 func (r Rank) endpoint(name string) string {
 	return net.JoinHostPort(r.Leader, strconv.Itoa(r.Ports[name]))
 }
+
+// rootEndpoint is that of a server beside rank 0.
+func (r Rank) rootEndpoint(name string) string {
+	return net.JoinHostPort(r.Root, strconv.Itoa(r.Ports[name]))
+}
+
+func always(name string) func(job.Spec) string { return func(job.Spec) string { return name } }
 
 func number(key string, value int) string { return key + "=" + strconv.Itoa(value) }

@@ -19,14 +19,14 @@ func specFor(mode job.Mode, framework string) job.Spec {
 func lastRank(framework string) Rank {
 	return Rank{Rank: 3, Spec: specFor(job.Run, framework), LocalView: job.LocalView{
 		Share: job.Share{First: 2, Count: 2, LocalSize: 2, HostRank: 1}, Size: 4, Hosts: 2,
-		Leader: "10.0.0.1", Addr: "10.0.0.2", Addrs: []string{"10.0.0.1", "10.0.0.1", "10.0.0.2", "10.0.0.2"},
+		Leader: "10.0.0.1", Root: "10.0.0.1", Addr: "10.0.0.2", Addrs: []string{"10.0.0.1", "10.0.0.1", "10.0.0.2", "10.0.0.2"},
 		Ports: map[string]int{paddlePort: 1001, kvPort: 1002, mindSporePort: 1003, jaxPort: 1004},
 	}}
 }
 
 func TestVariables(t *testing.T) {
 	alone := lastRank("jax")
-	alone.Rank, alone.Share, alone.Hosts, alone.Leader = 0, job.Share{Count: 1, LocalSize: 1}, 1, "127.0.0.1"
+	alone.Rank, alone.Share, alone.Hosts, alone.Root = 0, job.Share{Count: 1, LocalSize: 1}, 1, "127.0.0.1"
 
 	for _, c := range []struct {
 		name        string
@@ -69,6 +69,7 @@ func TestSchedulerCommand(t *testing.T) {
 	} {
 		r := lastRank(MindSpore)
 		r.Spec = specFor(c.mode, MindSpore)
+		r.Gang = *r.Spec.Gang()
 		got := r.Sidecar(job.Command{Args: c.program, Env: []string{"PMIX_RANK=0"}})
 		if !slices.Equal(got.Args, c.want) {
 			t.Errorf("for %q the scheduler is %q, want %q", c.program, got.Args, c.want)

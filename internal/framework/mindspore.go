@@ -22,12 +22,16 @@ const MindSpore = "mindspore"
 var mindSpore = framework{
 	name: MindSpore, optional: true,
 	prepare: func(spec *job.Spec, _ []string, _ bool) error {
-		spec.Roles = append(spec.Roles, job.Role{Name: "scheduler", Kind: job.Sidecar})
+		for _, gang := range spec.Gangs() {
+			name := strings.TrimPrefix(job.Shown(gang.Name)+".scheduler", ".")
+			spec.Roles = append(spec.Roles, job.Role{Name: name, Kind: job.Sidecar, Serves: gang.Name})
+		}
 		return nil
 	},
-	serve:   func(s *Services) error { return s.hold(mindSporePort, 0) },
-	command: withEnv(Rank.mindSporeEnv),
-	sidecar: Rank.scheduler,
+	serve:    func(s *Services) error { return s.hold(mindSporePort, 0) },
+	command:  withEnv(Rank.mindSporeEnv),
+	sidecar:  Rank.scheduler,
+	rootPort: always(mindSporePort),
 }
 
 func (r Rank) mindSporeEnv(env []string) []string {
@@ -38,7 +42,7 @@ func (r Rank) mindSporeEnv(env []string) []string {
 // clusterEnv sets what the workers and the scheduler have in common.
 func (r Rank) clusterEnv(env []string) []string {
 	return environ.With(env,
-		"MS_SCHED_HOST="+r.Leader, number("MS_SCHED_PORT", r.Ports[mindSporePort]), number("MS_WORKER_NUM", r.Size),
+		"MS_SCHED_HOST="+r.Root, number("MS_SCHED_PORT", r.Ports[mindSporePort]), number("MS_WORKER_NUM", r.Size),
 		number("RANK_ID", r.Rank), number("RANK_SIZE", r.Size), number("DEVICE_ID", r.Local()),
 	)
 }
@@ -49,7 +53,7 @@ func (r Rank) scheduler(program job.Command) job.Command {
 	switch name := filepath.Base(program.Args[0]); {
 	case strings.TrimRight(name, "0123456789.") == "python":
 		program.Args = []string{program.Args[0], "-c", schedulerScript}
-	case r.Spec.Gang().Kind == job.Workers: // a worker never calls init by itself
+	case r.Gang.Kind == job.Workers: // a worker never calls init by itself
 		program.Args = []string{"python3", "-c", schedulerScript}
 	}
 	env := environ.Without(engine.WithoutLaunch(program.Env), "MS_NODE_ID") // it must not pass for rank 0

@@ -20,7 +20,10 @@ const (
 	firstTrainerPort = 6170
 )
 
-var paddle = framework{name: "paddle", optional: true, serve: (*Services).servePaddle, command: withEnv(Rank.paddleEnv)}
+var paddle = framework{
+	name: "paddle", optional: true,
+	serve: (*Services).servePaddle, command: withEnv(Rank.paddleEnv), rootPort: always(paddlePort),
+}
 
 func (s *Services) servePaddle() error {
 	for i, addr := range s.site.Addrs {
@@ -49,7 +52,7 @@ func (r Rank) paddleEnv(env []string) []string {
 		seen[addr]++
 	}
 	env = environ.With(env,
-		"PADDLE_MASTER="+r.endpoint(paddlePort), "MUSTER_KV_ENDPOINT="+r.endpoint(kvPort),
+		"PADDLE_MASTER="+r.rootEndpoint(paddlePort), "MUSTER_KV_ENDPOINT="+r.endpoint(kvPort),
 		number("PADDLE_TRAINER_ID", r.Rank), number("PADDLE_TRAINERS_NUM", r.Size),
 		number("PADDLE_GLOBAL_RANK", r.Rank), number("PADDLE_GLOBAL_SIZE", r.Size),
 		number("PADDLE_LOCAL_RANK", r.Local()), number("PADDLE_LOCAL_SIZE", r.LocalSize),

@@ -14,7 +14,9 @@ import (
 // Site is where an attempt's services run.
 type Site struct {
 	Spec    job.Spec
+	Role    job.Role
 	Plan    job.Plan
+	Held    map[string]int        // by rank 0's agent, if that is not the leader's: see HoldPorts
 	Addrs   []string              // where the ranks of each of the plan's shares are reached
 	Host    string                // to listen on; empty for every address
 	Allowed func(netip.Addr) bool // the gang's addresses
@@ -78,12 +80,36 @@ func (s *Services) listen(name string, want int) (net.Listener, error) {
 
 // hold takes a port for a server of the framework's own.
 func (s *Services) hold(name string, want int) error {
+	if held := s.site.Held[name]; held != 0 {
+		s.Ports[name] = held
+		return nil
+	}
 	held, err := port.Hold(want, s.site.Spec.Ports)
 	if err == nil {
 		s.Ports[name] = held.Port
 		s.closers = append(s.closers, func() { held.Close() })
 	}
 	return err
+}
+
+// HoldPorts takes, on an agent that does not lead, the ports that each gang's rank 0 would need there. Of several gangs,
+// only the first begins on the leader's host. They stay taken until release is called.
+func HoldPorts(spec job.Spec) (byRole map[string]map[string]int, release func(), err error) {
+	all := &Services{site: Site{Spec: spec}}
+	if spec.Nodes == 1 || len(spec.Gangs()) == 1 {
+		return nil, all.Close, nil
+	}
+	byRole = map[string]map[string]int{}
+	for _, gang := range spec.Gangs() {
+		all.Ports = map[string]int{}
+		for _, f := range of(spec) {
+			if f.rootPort != nil && f.rootPort(spec) != "" && err == nil {
+				err = all.hold(f.rootPort(spec), 0)
+			}
+		}
+		byRole[gang.Name] = all.Ports
+	}
+	return byRole, all.Close, err
 }
 
 // Interrupt makes the servers fail their clients until Resume, from which on they are empty. Their ports stay.

@@ -34,6 +34,12 @@ const torchPort = "torch"
 var torch = framework{
 	name: "torch", unasked: true,
 	prepare: prepareTorch, serve: (*Services).serveTorch, command: Rank.torchCommand, lastError: Rank.recordedError,
+	rootPort: func(spec job.Spec) string {
+		if spec.Settings[TorchStore] == "rank0" {
+			return torchPort
+		}
+		return ""
+	},
 }
 
 // prepareTorch takes the user's choice of a port. Scripts often say --leader $MASTER_ADDR:$MASTER_PORT, and that port
@@ -64,6 +70,9 @@ func asksForTLS(variable string) bool {
 func (s *Services) serveTorch() (err error) {
 	spec := s.site.Spec
 	want, _ := strconv.Atoi(spec.Settings[TorchPort])
+	if s.site.Role.Name != spec.Gang().Name { // only one store can have it
+		want = 0
+	}
 	defer func() {
 		if err != nil && want != 0 {
 			err = fmt.Errorf("MASTER_PORT=%d: %w; unset it, and a free port is taken", want, err)
@@ -78,7 +87,7 @@ func (s *Services) serveTorch() (err error) {
 		return err
 	}
 	options := c10d.Options{Report: func(err error) { s.site.Notice(err.Error()) }}
-	if spec.Gang().Kind == job.Workers {
+	if s.site.Role.Kind == job.Workers {
 		options.Rounds = s.site.Plan.Size
 	}
 	server := c10d.Serve(l, options)
@@ -105,18 +114,18 @@ func (r Rank) torchCommand(program job.Command) job.Command {
 
 // torchEnv sets torchrun's variables, which most other frameworks read too.
 func (r Rank) torchEnv(env []string) []string {
-	agentStore := "True"
+	agentStore, master := "True", r.Leader
 	if r.Spec.Settings[TorchStore] == "rank0" {
-		agentStore = "False"
+		agentStore, master = "False", r.Root
 	}
 	env = environ.With(env,
 		number("RANK", r.Rank), number("WORLD_SIZE", r.Size),
 		number("LOCAL_RANK", r.Local()), number("LOCAL_WORLD_SIZE", r.LocalSize),
 		number("GROUP_RANK", r.HostRank), number("GROUP_WORLD_SIZE", r.Hosts),
 		"ROLE_NAME="+cmp.Or(r.Spec.Settings[TorchRole], r.Role), number("ROLE_RANK", r.Rank), number("ROLE_WORLD_SIZE", r.Size),
-		"MASTER_ADDR="+r.Leader, number("MASTER_PORT", r.Ports[torchPort]),
+		"MASTER_ADDR="+master, number("MASTER_PORT", r.Ports[torchPort]),
 		"TORCHELASTIC_RUN_ID="+cmp.Or(r.Spec.Settings[TorchRunID], r.Job),
-		number("TORCHELASTIC_RESTART_COUNT", r.Attempt), number("TORCHELASTIC_MAX_RESTARTS", r.Spec.Gang().MaxRestarts),
+		number("TORCHELASTIC_RESTART_COUNT", r.Attempt), number("TORCHELASTIC_MAX_RESTARTS", r.Gang.MaxRestarts),
 		"TORCHELASTIC_USE_AGENT_STORE="+agentStore,
 		"TORCHELASTIC_ERROR_FILE="+r.errorFile(),
 		"TORCHELASTIC_SIGNALS_TO_HANDLE=SIGTERM,SIGINT,SIGHUP,SIGQUIT",

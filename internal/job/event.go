@@ -124,8 +124,11 @@ func (Tick) event()       {}
 type Action interface{ action() }
 
 type (
-	// Planned: the job has its shape, or has a new one as nodes have come or gone.
-	Planned struct{ Plan Plan }
+	// Planned: a gang has its shape, or has a new one as nodes have come or gone. Without a Role, it is all gangs'.
+	Planned struct {
+		Role string
+		Plan Plan
+	}
 	// Start an attempt: push its view to the agents, and give a gang an empty store. With InPlace, some of the last
 	// view's processes stay, and the attempt begins only with Resume. Its view may change until then.
 	Start struct {
@@ -139,18 +142,23 @@ type (
 	}
 	// StandBy tells a node that it is a spare.
 	StandBy struct{ Node int }
-	// Interrupt the gang's attempt: whoever waits for another rank fails.
-	Interrupt struct{ Cause Verdict }
+	// Interrupt a gang's attempt: whoever waits for another rank fails.
+	Interrupt struct {
+		Role  string
+		Cause Verdict
+	}
 	// Resume: every rank is there for the attempt that was started in place.
-	Resume struct{}
+	Resume struct{ Role string }
 	// Admit ranks to their recoverable function. With Plain, no recovery can follow.
 	Admit struct {
+		Role      string
 		Ranks     RankSet
 		Plain     bool
 		Recovered bool // this ends a recovery
 	}
 	// Release ranks that wait before or after that function. With Again, they are to call it again.
 	Release struct {
+		Role  string
 		Ranks RankSet
 		Again bool
 	}
@@ -180,6 +188,8 @@ type (
 	Hurry struct{}
 	// Gone: release whoever waits for this rank.
 	Gone struct{ Exit Exit }
+	// Finished: a gang has succeeded, and does not start again.
+	Finished struct{ Role string }
 	// Serving: every worker of a pool is ready.
 	Serving struct{ Role string }
 	// Broken: a pool takes no tasks until it is opened again.
@@ -211,6 +221,7 @@ func (Dismiss) action()   {}
 func (Clear) action()     {}
 func (Hurry) action()     {}
 func (Gone) action()      {}
+func (Finished) action()  {}
 func (Serving) action()   {}
 func (Broken) action()    {}
 func (Drain) action()     {}

@@ -28,16 +28,18 @@ type Share struct {
 	HostRank     int
 	// CPUSize ranks run on the same CPUs, and First is number CPUFirst among them.
 	CPUFirst, CPUSize int
+	// The host has HostSize ranks of all gangs, among which this gang's first there is number HostFirst.
+	HostFirst, HostSize int
 }
 
-// Plan says where the ranks of an attempt run.
+// Plan says where the ranks of a gang run, or those of all gangs, one after the other.
 type Plan struct {
 	Size   int
 	Hosts  int
 	Shares []Share
 }
 
-// NewPlan deals the gang's ranks to nodes in blocks.
+// NewPlan deals the job's ranks to nodes in blocks.
 func NewPlan(spec Spec, nodes []Node) (Plan, error) {
 	nodes = slices.SortedFunc(slices.Values(nodes), func(a, b Node) int {
 		if spec.ByName {
@@ -45,7 +47,10 @@ func NewPlan(spec Spec, nodes []Node) (Plan, error) {
 		}
 		return a.Index - b.Index
 	})
-	counts, err := deal(spec.Gang().Ranks, nodes)
+	counts, err := deal(spec, nodes)
+	if err == nil && spec.HasRoles() {
+		err = fill(counts, spec.Ranks())
+	}
 	if err != nil {
 		return Plan{}, err
 	}
@@ -88,7 +93,7 @@ func layOut(nodes []Node, counts []int) (plan Plan) {
 		cpuSize[cpus] += counts[i]
 	}
 	for i, node := range nodes {
-		plan.Shares[i].LocalSize = localSize[node.HostID]
+		plan.Shares[i].LocalSize, plan.Shares[i].HostSize = localSize[node.HostID], localSize[node.HostID]
 		plan.Shares[i].CPUSize = cpuSize[[2]string{node.HostID, node.CPUs}]
 	}
 	plan.Hosts = len(hostRank)
@@ -96,14 +101,19 @@ func layOut(nodes []Node, counts []int) (plan Plan) {
 }
 
 // deal returns the number of ranks under each node.
-func deal(ranks int, nodes []Node) ([]int, error) {
+func deal(spec Spec, nodes []Node) ([]int, error) {
+	ranks := spec.Ranks()
+	asked := fmt.Sprint("-n ", ranks)
+	if spec.HasRoles() {
+		asked = fmt.Sprintf("the roles have %d ranks", ranks)
+	}
 	agentsOn, slots, slotted := map[string]int{}, 0, false
 	for _, node := range nodes {
 		agentsOn[node.HostID]++
 		slots, slotted = slots+max(node.Slots, 1), slotted || node.Slots > 0
 	}
 	if slotted && ranks > slots {
-		return nil, fmt.Errorf("-n %d, but the hosts have %d slots", ranks, slots)
+		return nil, fmt.Errorf("%s, but the hosts have %d slots", asked, slots)
 	}
 	counts, left := make([]int, len(nodes)), ranks
 	for i, node := range nodes {
@@ -128,6 +138,51 @@ func deal(ranks int, nodes []Node) ([]int, error) {
 		}
 	}
 	return counts, nil
+}
+
+// fill takes the counts as the room under each node, and leaves in them the first so many ranks.
+func fill(counts []int, ranks int) error {
+	left := ranks
+	for i := range counts {
+		counts[i] = min(counts[i], left)
+		left -= counts[i]
+	}
+	if left > 0 {
+		return fmt.Errorf("the roles have %d ranks, but --per-node makes room for %d", ranks, ranks-left)
+	}
+	return nil
+}
+
+// Part returns the plan of a gang that is size of the plan's ranks, from first on. It numbers them from 0, and has only
+// the shares that hold some.
+func (p Plan) Part(first, size int) Plan {
+	var nodes []Node
+	var counts, cpuFirsts []int
+	var wholes []Share
+	before := map[string]int{} // ranks of earlier gangs, by host
+	for _, share := range p.Shares {
+		skipped := min(max(first-share.First, 0), share.Count)
+		before[share.Node.HostID] += skipped
+		if count := min(share.First+share.Count, first+size) - share.First - skipped; count > 0 && skipped < share.Count {
+			nodes, counts = append(nodes, share.Node), append(counts, count)
+			wholes, cpuFirsts = append(wholes, share), append(cpuFirsts, share.CPUFirst+skipped)
+		}
+	}
+	part := layOut(nodes, counts)
+	for i, whole := range wholes {
+		share := &part.Shares[i]
+		share.CPUFirst, share.CPUSize = cpuFirsts[i], whole.CPUSize
+		share.HostFirst, share.HostSize = before[whole.Node.HostID], whole.HostSize
+	}
+	return part
+}
+
+// On returns a node's share, if it has one.
+func (p Plan) On(node int) (Share, bool) {
+	if i := slices.IndexFunc(p.Shares, func(s Share) bool { return s.Node.Index == node }); i >= 0 {
+		return p.Shares[i], true
+	}
+	return Share{}, false
 }
 
 // Single is the plan of a role that is one process, and has no ranks.

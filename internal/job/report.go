@@ -15,7 +15,8 @@ type Report struct {
 }
 
 type reportedAttempt struct {
-	Attempt int `json:"attempt"`
+	Role    string `json:"role,omitempty"`
+	Attempt int    `json:"attempt"`
 	reportedVerdict
 	Replaced []int `json:"replaced"`
 }
@@ -29,6 +30,7 @@ type reportedVerdict struct {
 }
 
 type reportedProcess struct {
+	Role     string  `json:"role,omitempty"`
 	Rank     *int    `json:"rank"` // null for the driver or a sidecar
 	Host     string  `json:"host"`
 	PID      *int    `json:"pid"`
@@ -53,7 +55,7 @@ func (v Verdict) Report(job string) []byte {
 func (v Verdict) NewReport(job string) Report {
 	report := Report{1, job, v.reported(), []reportedProcess{}, []reportedAttempt{}}
 	for _, attempt := range v.Attempts {
-		report.Attempts = append(report.Attempts, reportedAttempt{attempt.Attempt, attempt.reported(), append([]int{}, attempt.Replaced...)})
+		report.Attempts = append(report.Attempts, reportedAttempt{Shown(attempt.Role), attempt.Attempt, attempt.reported(), append([]int{}, attempt.Replaced...)})
 	}
 	for _, exit := range v.Ranks {
 		report.Ranks = append(report.Ranks, exit.reported())
@@ -73,8 +75,12 @@ func (v Verdict) reported() reportedVerdict {
 }
 
 func (e Exit) reported() reportedProcess {
+	role := Shown(e.Role)
+	if e.Rank == Nobody {
+		role = ""
+	}
 	return reportedProcess{
-		Rank: when(e.Rank >= 0, e.Rank), Host: e.Host, PID: when(!e.Lost, e.PID), ExitCode: when(!e.Lost && !e.Hung, e.Status()),
+		Role: role, Rank: when(e.Rank >= 0, e.Rank), Host: e.Host, PID: when(!e.Lost, e.PID), ExitCode: when(!e.Lost && !e.Hung, e.Status()),
 		Signal: when(e.Signal != 0, int(e.Signal)), Seconds: e.Ran.Seconds(), Stopped: e.Stopped,
 	}
 }

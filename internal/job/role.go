@@ -14,6 +14,8 @@ type Role struct {
 	Ranks       int     // of a gang; 0 leaves it to PerNode or Slots, else one for each agent
 	MaxRestarts int
 
+	// Serves names the role that needs this one for as long as it runs: a sidecar's gang, or a program's driver.
+	Serves string
 	// After names the driver whose end starts this one.
 	After string
 	// A driver with a ShutdownTimeout is there to have the ranks end by themselves. They, and it, get that long.
@@ -32,9 +34,9 @@ const (
 	Workers  Kind = "workers"  // of a pool, which a failure breaks until a client restarts it
 	External Kind = "external" // the ranks exist already, and each runs an agent for itself
 
-	// These are one process, on the leader's host.
-	Driver  Kind = "driver"  // it uses the gang, which must outlive it; the job ends when it does
-	Sidecar Kind = "sidecar" // it serves the gang for one attempt, which its failure ends
+	// These are one process.
+	Driver  Kind = "driver"  // it runs on the leader's host, and the job ends when it does
+	Sidecar Kind = "sidecar" // it runs beside its gang's rank 0 for one attempt, which its failure ends
 )
 
 // IsGang reports whether the role has ranks.
@@ -56,6 +58,14 @@ func (p Process) Name() string {
 		return "the " + p.Role
 	}
 	return "rank " + strconv.Itoa(p.Rank)
+}
+
+// FullName is Name for a sentence that is not about the role.
+func (p Process) FullName() string {
+	if p.Rank == Nobody {
+		return p.Name()
+	}
+	return RankSet{p.Rank}.NamedIn(p.Role)
 }
 
 // Command is a program with its arguments.

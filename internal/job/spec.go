@@ -4,7 +4,9 @@
 package job
 
 import (
+	"cmp"
 	"fmt"
+	"maps"
 	"net/netip"
 	"slices"
 	"strconv"
@@ -34,7 +36,8 @@ const (
 type Spec struct {
 	Mode  Mode
 	Name  string
-	Roles []Role // the gang is the first
+	Roles []Role // the gangs come first
+	Until string // the gang whose end is the job's; else all must end
 
 	PerNode string // ranks on each host: a number, "gpu" or "cpu"
 	Slots   int    // ranks under this agent, as a host list gave them
@@ -66,9 +69,9 @@ type Spec struct {
 	Warm                      bool          // Python ranks are forked from a parent that has done their imports
 	NoInspect                 bool          // Python ranks get no hook
 
-	Label   string   // auto, always or never
-	Show    RankSet  // nil shows all
-	Routing *Routing // if set, it replaces Label and Show
+	Label   string             // auto, always or never
+	Show    map[string]RankSet // by role, or under "" for every role; nil shows all
+	Routing *Routing           // if set, it replaces Label and Show
 	LogDir  string
 	Stdin   Process // who reads it, in every incarnation; nobody if it has no Role
 	Bind    string
@@ -113,7 +116,7 @@ func NewSpec(mode Mode) Spec {
 	return s
 }
 
-// Gang is the role that has ranks.
+// Gang is the first role that has ranks, and in most jobs the only one.
 func (s Spec) Gang() *Role { return &s.Roles[0] }
 
 // Role returns the role of this name, or nil.
@@ -124,37 +127,69 @@ func (s Spec) Role(name string) *Role {
 	return nil
 }
 
+// Driver returns the job's first driver, or nil.
+func (s Spec) Driver() *Role {
+	if i := slices.IndexFunc(s.Roles, func(r Role) bool { return r.Kind == Driver }); i >= 0 {
+		return &s.Roles[i]
+	}
+	return nil
+}
+
 // HasDriver reports whether the job ends with a driver.
-func (s Spec) HasDriver() bool { return s.Role(DriverName) != nil }
+func (s Spec) HasDriver() bool { return s.Driver() != nil }
 
 // TakesLateNodes reports whether an agent may join a job that has begun, and whether the job may outlive one.
 func (s Spec) TakesLateNodes() bool { return s.Spares > 0 || s.ReplaceTimeout > 0 || s.MinNodes > 0 }
 
 // FailsOver reports whether the job may outlive its leader, which takes a majority that does not count that.
 func (s Spec) FailsOver() bool {
-	return s.TakesLateNodes() && s.Nodes > 2 && s.Gang().MaxRestarts > 0 && !s.HasDriver()
+	return s.TakesLateNodes() && s.Nodes > 2 && !s.HasDriver() &&
+		!slices.ContainsFunc(s.Gangs(), func(r Role) bool { return r.MaxRestarts == 0 })
 }
 
 // StopTime is the longest that an agent takes to notice that its leader is out of reach, and to stop its ranks.
 func (s Spec) StopTime() time.Duration { return s.NodeTimeout + s.FailGrace }
 
-// Command is what the user asked to run: the driver's, or else the ranks'.
+// Command is what the user asked to run: the driver's, or else the first gang's.
 func (s Spec) Command() []string {
-	if driver := s.Role(DriverName); driver != nil {
+	if driver := s.Driver(); driver != nil {
 		return driver.Command.Args
 	}
 	return s.Gang().Command.Args
 }
 
-// CheckRanks reports a flag that names a rank which a job of this size does not have.
+// CheckRanks reports a flag that names a rank which the job does not have. size is that of a gang that is left to the nodes.
 func (s Spec) CheckRanks(size int) error {
-	if s.Stdin.Rank >= size {
-		return fmt.Errorf("--stdin %d: the job's last rank is %d", s.Stdin.Rank, size-1)
+	check := func(flag, role string, ranks RankSet) error {
+		whose, last := "the job", slices.MaxFunc(s.Gangs(), func(a, b Role) int { return a.Ranks - b.Ranks }).Ranks-1
+		if !s.HasRoles() {
+			last = size - 1
+		}
+		if Shown(role) != "" {
+			gang, err := s.FindGang(role)
+			if err != nil {
+				return fmt.Errorf("%s: %w", flag, err)
+			}
+			whose, last = "that role", gang.Ranks-1
+		}
+		if ranks[len(ranks)-1] > last {
+			return fmt.Errorf("%s %s: %s's last rank is %d", flag, Label(role, ranks.String()), whose, last)
+		}
+		return nil
 	}
-	if n := len(s.Show); n > 0 && s.Show[n-1] >= size {
-		return fmt.Errorf("--show %s: the job's last rank is %d", s.Show, size-1)
+	var err error
+	if s.Stdin.Role != "" && s.Stdin.Rank != Nobody {
+		err = check("--stdin", s.Stdin.Role, RankSet{s.Stdin.Rank})
 	}
-	return nil
+	for _, role := range slices.Sorted(maps.Keys(s.Show)) {
+		err = cmp.Or(err, check("--show", role, s.Show[role]))
+	}
+	return err
+}
+
+// Shows reports whether --show lets a rank's output reach the console.
+func (s Spec) Shows(p Process) bool {
+	return s.Show == nil || s.Show[""].Has(p.Rank) || s.Show[p.Role].Has(p.Rank)
 }
 
 // PortRange bounds the ports that a job listens on. The zero value leaves the choice to the kernel.

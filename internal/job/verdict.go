@@ -2,6 +2,7 @@ package job
 
 import (
 	"fmt"
+	"slices"
 	"time"
 )
 
@@ -32,6 +33,7 @@ const (
 type Verdict struct {
 	ExitCode int
 	Reason   Reason
+	Role     string // the gang that it is about, if it is about one
 	Attempt  int
 	Term     int // of the leader whose verdict it is: 1 for the first, and 0 if it is no leader's
 	Culprit  *Exit
@@ -41,11 +43,22 @@ type Verdict struct {
 	Replaced RankSet  // if only these ranks then started again
 
 	// Only a job's verdict has these.
-	Ranks    []Exit    // how each rank of the last attempt ended
+	Ranks    []Exit    // how each rank of each gang's last attempt ended
 	Attempts []Verdict // oldest first
 }
 
 func (v Verdict) String() string { return fmt.Sprintf("%s, status %d", v.Reason, v.ExitCode) }
+
+// Of makes a verdict one about a gang, unless it is about one already.
+func (v Verdict) Of(role string) Verdict {
+	if v.Role == "" {
+		v.Role, v.Lines = role, slices.Clone(v.Lines)
+		if len(v.Lines) > 0 {
+			v.Lines[0] = About(role, v.Lines[0])
+		}
+	}
+	return v
+}
 
 // Holdup is what the ranks' own records and stacks show of a wait that has failed.
 type Holdup struct {

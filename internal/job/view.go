@@ -69,11 +69,17 @@ const MaxCandidates = 5
 
 // Succession is what carries over to the next leader. Its Term is 0 if there must be none.
 type Succession struct {
-	Term    int // the next leader's; the first has 1
-	Size    int // the agents, of which it needs more than half
-	Losses  int // of agents so far. Only agents that agree in these three count together
-	Attempt int // the gang's latest
-	Free    int // attempts that cost no restart
+	Term   int // the next leader's; the first has 1
+	Size   int // the agents, of which it needs more than half
+	Losses int // of agents so far. Only agents that agree in these three count together
+	Gangs  map[string]Standing
+}
+
+// Standing is how far a gang has come.
+type Standing struct {
+	Attempt  int  // its latest
+	Free     int  // attempts that cost no restart
+	Finished bool // it has succeeded, and does not start again
 }
 
 // Agrees reports whether two agents last heard the same of their leader, as far as a majority needs.
@@ -93,7 +99,8 @@ type LocalView struct {
 	Worker    Command        // set where a pool's client named the command
 	Addr      string         // where the other hosts reach this one
 	Leader    string         // where they reach the leader's
-	Ports     map[string]int // of the services on the leader's host, by name
+	Root      string         // where they reach the servers that rank 0 or a sidecar hosts
+	Ports     map[string]int // of the services, by name
 	Addrs     []string       `json:",omitempty"` // of every rank, only for a framework that needs them all
 	Mapping   string         // which ranks share a host, in PMI's notation
 	EngineMPI bool           // the ranks keep the engine's MPI world

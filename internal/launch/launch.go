@@ -16,6 +16,7 @@ import (
 
 	"github.com/muster/muster/internal/agent"
 	"github.com/muster/muster/internal/diagnose"
+	"github.com/muster/muster/internal/framework"
 	"github.com/muster/muster/internal/host"
 	"github.com/muster/muster/internal/host/output"
 	"github.com/muster/muster/internal/host/proc"
@@ -66,6 +67,8 @@ type launcher struct {
 	standby   net.Listener   // at which this agent would lead
 	forwarder net.Listener   // at the first leader's address, if this agent has come in its place
 
+	held map[string]map[string]int // see proto.Join
+
 	outputAtRisk bool // we have printed the verdict on an agent that may have been killed
 }
 
@@ -109,7 +112,12 @@ func (l *launcher) run(ctx context.Context) (v job.Verdict, err error) {
 		l.console = output.NewConsole(l.Stdout, l.Stderr, output.Traits{}, l.consoleFailed)
 	}
 
-	var flushLog func()
+	var releasePorts, flushLog func()
+	l.held, releasePorts, err = framework.HoldPorts(l.Spec)
+	defer releasePorts()
+	if err != nil {
+		return v, err
+	}
 	if l.log, flushLog, err = debuglog.New(l.console.Say); err != nil {
 		return v, usageError{err}
 	}
@@ -182,7 +190,7 @@ func (l *launcher) runAgent(m membership, server *monitor.Server) (v job.Verdict
 	a, err := agent.New(agent.Config{
 		Spec: l.Spec, Node: l.place.node.Index, Host: l.place.node.Host, Leader: m.link, Welcome: m.welcome,
 		Speaks: l.place.speaks, Log: l.log, History: l.history, Attempts: l.attempts,
-		Env: l.place.env, EngineEnv: l.place.engineEnv, EnginePMI: l.place.enginePMI,
+		Env: l.place.env, EngineEnv: l.place.engineEnv, EnginePMI: l.place.enginePMI, OwnGPUs: l.place.ownGPUs,
 		Keeper: l.keeper, Console: l.console, Stdin: l.Stdin,
 		Signals: l.Signals, Trouble: l.trouble, Orders: l.Orders, Files: l.place.meeting.Files(), Owner: l.Owner,
 	})

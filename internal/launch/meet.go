@@ -230,8 +230,8 @@ func (r refusal) Error() string { return r.Why }
 func (l *launcher) introduce(link wire.Link) (proto.Welcome, error) {
 	join := proto.Join{
 		Version: wire.Version, Node: l.place.node, Launch: l.Spec.Launch,
-		Mode: l.Spec.Mode, Nodes: l.Spec.Nodes, Ranks: l.Spec.Gang().Ranks, PerNode: l.Spec.PerNode, Spares: l.Spec.Spares,
-		Port: l.candidatePort(), Follows: l.follows,
+		Mode: l.Spec.Mode, Nodes: l.Spec.Nodes, Ranks: l.Spec.Ranks(), Roles: l.Spec.Shape(), PerNode: l.Spec.PerNode, Spares: l.Spec.Spares,
+		Held: l.held, Port: l.candidatePort(), Follows: l.follows,
 		EngineMPI: l.place.engineMPI, Speaks: l.place.speaks,
 		Report: l.Spec.Report != "" && l.place.speaks || l.place.node.Index == 0 && l.inHistory(),
 	}

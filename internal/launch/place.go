@@ -21,6 +21,7 @@ import (
 type place struct {
 	node         job.Node
 	oneHost      bool
+	ownGPUs      bool // the engine shows each agent only its own
 	nested       bool // a process of another job started this one
 	meeting      Meeting
 	speaks       bool // false where the engine merges all agents' output, and the leader's agent speaks for them
@@ -49,7 +50,7 @@ func locate(o *Options) (p place, err error) {
 		if err := takeWarm(spec, env); err != nil {
 			return p, err
 		}
-		if spec.Gang().Ranks == 0 && spec.PerNode == "" {
+		if spec.Ranks() == 0 && spec.PerNode == "" {
 			spec.PerNode = placement.PerNode
 		}
 	}
@@ -76,7 +77,7 @@ func locate(o *Options) (p place, err error) {
 	}
 	spec.Launch = cmp.Or(spec.Launch, placement.Job)
 	p.speaks = p.node.Index == 0 || o.Meeting == nil && (placement.Engine == "" || placement.StartsPods())
-	p.oneHost, p.nested = placement.OneHost, nested
+	p.oneHost, p.ownGPUs, p.nested = placement.OneHost, placement.OneGPUPerTask, nested
 	p.fakeTerminal = placement.FakesTerminal()
 	p.dropsOutput = placement.DropsOutput() && o.startsProcesses()
 	if placement.OneGPUPerTask && p.node.Index == 0 && o.startsProcesses() {
@@ -124,7 +125,7 @@ func detect(spec job.Spec, env []string, ignoreEngine bool) (engine.Placement, e
 	if p.StartsPods() && p.Count == 0 { // the Pods of an Indexed Job are as often independent
 		return engine.Placement{Count: 1, PMIFD: -1}, nil
 	}
-	p.MPI = p.MPI && !spec.TakesLateNodes() && (spec.Gang().Ranks == 0 || spec.Gang().Ranks == p.Count)
+	p.MPI = p.MPI && !spec.TakesLateNodes() && len(spec.Gangs()) == 1 && (spec.Ranks() == 0 || spec.Ranks() == p.Count)
 	switch {
 	case p.Count == 0:
 		return p, fmt.Errorf("%s does not say how many agents it started: give that with --nodes", p.Engine)

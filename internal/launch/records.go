@@ -15,7 +15,7 @@ import (
 // before anybody could look is spared the cost, and a state folder that cannot be written, or hangs, does no harm.
 func (l *launcher) publish(m membership, socket string) (withdraw func()) {
 	record := state.Record{
-		Job: m.welcome.Job, Name: l.Spec.Name, Mode: string(l.Spec.Mode), Ranks: l.Spec.Gang().Ranks, Nodes: l.Spec.Nodes,
+		Job: m.welcome.Job, Name: l.Spec.Name, Mode: string(l.Spec.Mode), Ranks: l.Spec.Ranks(), Nodes: l.Spec.Nodes,
 		Started: time.Now(), Command: l.Spec.Command(), Socket: socket, Leader: m.addrs,
 		NodeTimeout: l.Spec.NodeTimeout,
 	}
@@ -54,7 +54,7 @@ func (l *launcher) beginHistory(m membership) *history.Writer {
 		return nil
 	}
 	r := history.Record{
-		Report: job.Report{Job: m.welcome.Job}, Name: l.Spec.Name, Mode: l.Spec.Mode, Size: l.Spec.Gang().Ranks, Nodes: l.Spec.Nodes,
+		Report: job.Report{Job: m.welcome.Job}, Name: l.Spec.Name, Mode: l.Spec.Mode, Size: l.Spec.Ranks(), Nodes: l.Spec.Nodes,
 		Leader: m.welcome.Host, Command: l.Spec.Command(),
 	}
 	if l.Spec.LogDir != "" {

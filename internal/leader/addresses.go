@@ -5,6 +5,7 @@ import (
 	"net/netip"
 	"slices"
 
+	"github.com/muster/muster/internal/job"
 	"github.com/muster/muster/internal/wire/proto"
 )
 
@@ -18,7 +19,7 @@ type addresses struct {
 
 func (l *Leader) addresses() addresses {
 	a := addresses{gang: map[netip.Addr]bool{}, extra: l.Spec.Allow}
-	for _, share := range slices.Backward(l.plan.Shares) {
+	for _, share := range slices.Backward(l.whole.Shares) {
 		c := l.agents[share.Node.Index]
 		if c == nil {
 			continue
@@ -46,8 +47,8 @@ func (a addresses) allowed(addr netip.Addr) bool {
 }
 
 // blocks says where the ranks under each agent are reached.
-func (l *Leader) blocks(addrs addresses) (blocks []proto.Block) {
-	for _, share := range l.plan.Shares {
+func (l *Leader) blocks(plan job.Plan, addrs addresses) (blocks []proto.Block) {
+	for _, share := range plan.Shares {
 		block := proto.Block{Node: share.Node.Index, Count: share.Count, Host: share.Node.Host}
 		if agent := l.agents[share.Node.Index]; agent != nil {
 			block.Addr = addrs.of(agent).String()

@@ -22,8 +22,8 @@ type conn struct {
 	addr        netip.Addr // where its connection came from
 	via         netip.Addr // where that reached us
 	clients     map[uint32]*client
-	acks        []proto.Call // that are yet to be sent
-	watching    proto.Watching
+	acks        []proto.Call              // that are yet to be sent
+	watching    map[string]proto.Watching // by role
 	saidGoodbye bool
 }
 
@@ -85,7 +85,7 @@ func (l *Leader) serveAgent(link wire.Link) {
 	if err != nil || !isJoin {
 		return
 	}
-	c := &conn{link: link, join: join, clients: map[uint32]*client{}}
+	c := &conn{link: link, join: join, clients: map[uint32]*client{}, watching: map[string]proto.Watching{}}
 	if remote, isRemote := link.(*wire.Conn); isRemote {
 		via, addr := remote.Addrs()
 		c.addr, c.via = addr.AddrPort().Addr().Unmap(), via.AddrPort().Addr().Unmap()
@@ -121,7 +121,7 @@ func (l *Leader) serveUser(link *wire.Conn) {
 }
 
 func (l *Leader) admit(c *conn) bool {
-	node, forming := &c.join.Node, l.plan.Size == 0 && l.verdict == nil
+	node, forming := &c.join.Node, l.whole.Size == 0 && l.verdict == nil
 	refuse := func(why string, retry bool) bool {
 		c.tell(proto.Refused{Why: why, Retry: retry})
 		return false
@@ -184,8 +184,10 @@ func (l *Leader) objection(j proto.Join) string {
 		return differ("the command", j.Mode, l.Spec.Mode)
 	case j.Nodes != l.Spec.Nodes:
 		return differ(count, j.Nodes, l.Spec.Nodes)
-	case j.Ranks != l.Spec.Gang().Ranks:
-		return differ("-n", orUnset(j.Ranks), orUnset(l.Spec.Gang().Ranks))
+	case j.Roles != l.Spec.Shape():
+		return differ("--role", orUnset(j.Roles), orUnset(l.Spec.Shape()))
+	case j.Ranks != l.Spec.Ranks():
+		return differ("-n", orUnset(j.Ranks), orUnset(l.Spec.Ranks()))
 	case j.Spares != l.Spec.Spares:
 		return differ("--spares", j.Spares, l.Spec.Spares)
 	case (j.PerNode == "") != (l.Spec.PerNode == ""):

@@ -20,7 +20,7 @@ const leftBatchTime = 2 * time.Millisecond
 
 // attempt is all that a restart of the gang throws away.
 type attempt struct {
-	view        job.View // its Size is 0 until the first attempt begins
+	view        job.View // it has only the Role until the first attempt begins
 	began       time.Time
 	key         []byte // for the ranks' links to each other
 	blocks      []proto.Block
@@ -41,9 +41,9 @@ type attempt struct {
 	inspected   bool // after a failure
 }
 
-func newAttempt(t *timeline) *attempt {
+func newAttempt(role string, t *timeline) *attempt {
 	a := &attempt{
-		key: make([]byte, 32), spaces: newSpaces(), services: &framework.Services{}, timeline: t,
+		view: job.View{Role: role}, key: make([]byte, 32), spaces: newSpaces(), services: &framework.Services{}, timeline: t,
 		watchers: map[*conn]bool{}, collectives: map[*client]collectiveWait{},
 	}
 	rand.Read(a.key)
@@ -64,10 +64,12 @@ func (a *attempt) frameworkWaits() []c10d.Wait {
 }
 
 // engineMPI reports whether the ranks keep the MPI world of the engine.
-func (l *Leader) engineMPI() bool { return l.agents[0].join.EngineMPI && l.plan.OnePerAgent() }
+func (g *gang) engineMPI() bool {
+	return g == g.gangs[0] && len(g.Spec.Gangs()) == 1 && g.agents[0].join.EngineMPI && g.plan.OnePerAgent()
+}
 
-func (l *Leader) canRestart() error {
-	if l.engineMPI() {
+func (g *gang) canRestart() error {
+	if g.engineMPI() {
 		return errors.New("the ranks are in the MPI world of the launcher that started muster, which cannot " +
 			"be joined twice; start one muster for each machine instead of one for each rank, or give srun --mpi=none")
 	}
@@ -75,25 +77,21 @@ func (l *Leader) canRestart() error {
 }
 
 // start pushes a view to the agents that have a part in it.
-func (l *Leader) start(start job.Start) {
+func (g *gang) start(start job.Start) {
 	view := start.View
-	if !l.Spec.Role(view.Role).IsGang() {
-		l.agents[0].tell(view.Local(view.Shares[0]))
-		return
-	}
 	if view.Attempt > 0 { // the first keeps what a driver has put in the store already
-		l.nextAttempt(start)
+		g.nextAttempt(start)
 	}
-	a, addrs := l.attempt, l.addresses()
+	a, addrs := g.attempt, g.addresses()
 	if start.InPlace {
 		addrs.leader = a.leader
 	}
 	a.leader = addrs.leader
-	l.allowed.Store(&addrs)
-	a.view, a.began, a.blocks = view, time.Now(), l.blocks(addrs)
-	l.timeline.begin(view.Attempt, start.InPlace)
-	l.stepPool(start)
-	if !start.InPlace && !l.begin(addrs) {
+	g.allowed.Store(&addrs)
+	a.view, a.began, a.blocks = view, time.Now(), g.blocks(view.Plan, addrs)
+	g.timeline.begin(view.Attempt, start.InPlace)
+	g.stepPool(start)
+	if !start.InPlace && !g.begin(addrs) {
 		return
 	}
 
@@ -103,78 +101,85 @@ func (l *Leader) start(start job.Start) {
 			hosts = append(hosts, share.HostRank)
 		}
 	}
-	mapping, engineMPI := pmi.Mapping(hosts), l.engineMPI()
+	mapping, engineMPI := pmi.Mapping(hosts), g.engineMPI()
 	for i, share := range view.Shares {
 		local := view.Local(share)
-		local.Job, local.Addr, local.Leader = l.Job, a.blocks[i].Addr, addrs.leader.String()
+		local.Job, local.Addr, local.Leader = g.Job, a.blocks[i].Addr, addrs.leader.String()
+		local.Root = a.blocks[0].Addr
 		local.Ports, local.Addrs, local.Mapping, local.EngineMPI = a.services.Ports, a.services.Addrs, mapping, engineMPI
-		if l.pool != nil {
-			local.Worker = l.pool.Command()
+		if g.pool != nil {
+			local.Worker = g.pool.Command()
 		}
-		l.agents[share.Node.Index].tell(local)
+		g.agents[share.Node.Index].tell(local)
 		if i == 0 {
 			a.sample = local
 		}
 	}
-	for _, w := range l.unplaced {
-		w.answer(l.place(w.client), nil)
+	for _, w := range g.unplaced {
+		w.answer(g.place(w.client), nil)
 	}
-	l.unplaced = nil
+	g.unplaced = nil
 }
 
 // nextAttempt throws the last one away. Survivors keep the frameworks' ports, which they have read already.
-func (l *Leader) nextAttempt(start job.Start) {
-	last, next := l.attempt, newAttempt(&l.timeline)
+func (g *gang) nextAttempt(start job.Start) {
+	last, next := g.attempt, newAttempt(g.role.Name, &g.timeline)
 	why := proto.Refuse(errors.New("the job has restarted, with an empty store"))
+	if g.Spec.HasRoles() {
+		why.Message = "role " + g.role.Name + " has restarted, with an empty store"
+	}
 	if start.InPlace {
 		if start.View.Attempt > last.view.Attempt {
-			l.recoveries++
+			g.recoveries++
 		}
 		next.services, next.interrupted, last.services = last.services, cmp.Or(last.interrupted, &why), next.services
 		next.services.Interrupt()
 		next.leader = last.leader
 	}
 	last.close()
-	last.failKeyWaits(why)
-	l.attempt = next
+	g.failKeyWaits(why)
+	g.attempt = next
+	g.carryKeyWaits(last)
 }
 
 // begin prepares for an attempt whose ranks are all new, and reports whether they can start.
-func (l *Leader) begin(addrs addresses) bool {
-	a := l.attempt
-	if failure := l.serveFrameworks(addrs); failure != nil {
-		l.step(*failure)
+func (g *gang) begin(addrs addresses) bool {
+	a := g.attempt
+	if failure := g.serveFrameworks(addrs); failure != nil {
+		g.step(*failure)
 		for _, rank := range a.view.Ranks() {
-			l.step(job.Exited{Exit: job.Exit{Process: a.view.Process(rank), Stopped: true}})
+			g.step(job.Exited{Exit: job.Exit{Process: a.view.Process(rank), Stopped: true}})
 		}
 		return false
 	}
-	if l.engineMPI() {
-		l.step(job.Obstacle{Role: a.view.Role, Why: job.InMPIWorld})
+	if g.engineMPI() {
+		g.step(job.Obstacle{Role: a.view.Role, Why: job.InMPIWorld})
 	} else if a.services.Obstacle != "" {
-		l.step(job.Obstacle{Role: a.view.Role, Why: a.services.Obstacle})
+		g.step(job.Obstacle{Role: a.view.Role, Why: a.services.Obstacle})
 	}
-	if l.Spec.HangTimeout > 0 {
-		l.stalls.watchForHang(a)
+	if g.Spec.HangTimeout > 0 {
+		g.stalls.watchForHang(a)
 	}
 	return true
 }
 
 // serveFrameworks starts what the frameworks expect on the leader's host.
-func (l *Leader) serveFrameworks(addrs addresses) *job.Failed {
-	gang := l.Spec.Gang()
-	if gang.Kind == job.External {
+func (g *gang) serveFrameworks(addrs addresses) *job.Failed {
+	if g.role.Kind == job.External {
 		return nil
 	}
-	if err := l.canRestart(); err != nil && gang.MaxRestarts > 0 {
+	if err := g.canRestart(); err != nil && g.role.MaxRestarts > 0 {
 		return new(job.Fail(job.ExitUsage, fmt.Sprint("--max-restarts: ", err)))
 	}
 	site := framework.Site{
-		Spec: l.Spec, Plan: l.plan, Allowed: func(addr netip.Addr) bool { return l.allowed.Load().allowed(addr) },
-		Notice: func(line string) { go l.loop.Post(func() { l.stalls.sayOnce(line) }) },
+		Spec: g.Spec, Role: g.role, Plan: g.plan, Allowed: func(addr netip.Addr) bool { return g.allowed.Load().allowed(addr) },
+		Notice: func(line string) { go g.loop.Post(func() { g.stalls.sayOnce(line) }) },
 	}
-	for _, block := range l.attempt.blocks {
+	for _, block := range g.attempt.blocks {
 		site.Addrs = append(site.Addrs, block.Addr)
+	}
+	if root := g.agents[g.plan.ShareOf(0).Node.Index]; root != g.agents[0] {
+		site.Held = root.join.Held[g.role.Name]
 	}
 	if addrs.leader.IsLoopback() {
 		site.Host = addrs.leader.String()
@@ -183,35 +188,42 @@ func (l *Leader) serveFrameworks(addrs addresses) *job.Failed {
 	if err != nil {
 		return new(job.Fail(job.ExitInternal, err.Error()))
 	}
-	l.attempt.services = services
+	g.attempt.services = services
 	return nil
 }
 
 // gone releases whoever waits for a rank that has ended.
-func (l *Leader) gone(exit job.Exit) {
-	a := l.attempt
-	l.timeline.exited(exit)
+func (g *gang) gone(exit job.Exit) {
+	a := g.attempt
+	g.timeline.exited(exit)
+	g.breakpoints.exited(exit.Rank)
 	a.gone = append(a.gone, proto.Departed(exit))
 	if len(a.gone) == 1 {
-		l.broadcast(proto.Flush{})
+		g.tellAgents(proto.Flush{Role: g.role.Name})
 	}
 	if a.failBarriers(a.gone[0], func(*wait) bool { return true }) {
-		l.step(job.Needed{Process: exit.Process})
+		g.step(job.Needed{Process: exit.Process})
 	}
 	if len(a.gone) == a.told+1 {
-		l.loop.After(leftBatchTime, a.tellWatchers)
+		g.loop.After(leftBatchTime, a.tellWatchers)
 	}
+}
+
+// finish notes that the gang has succeeded. Its store stays, for the other roles to read.
+func (g *gang) finish() {
+	g.finished = true
+	g.failVisitors()
 }
 
 func (a *attempt) watch(agent *conn) {
 	a.watchers[agent] = true
 	if a.told > 0 {
-		agent.tell(proto.Left{Ranks: a.gone[:a.told]})
+		agent.tell(proto.Left{Role: a.view.Role, Ranks: a.gone[:a.told]})
 	}
 }
 
 func (a *attempt) tellWatchers() {
-	left := proto.Left{Ranks: a.gone[a.told:]}
+	left := proto.Left{Role: a.view.Role, Ranks: a.gone[a.told:]}
 	a.told = len(a.gone)
 	for agent := range a.watchers {
 		agent.tell(left)

@@ -16,8 +16,8 @@ const flushTimeout = 500 * time.Millisecond
 // barrier holds the ranks that have arrived. One that arrives again, from another thread, is early for the next.
 type barrier map[int][]*wait
 
-func (l *Leader) arrive(c *client, call uint64, name proto.Space, since time.Time) error {
-	a := l.attempt
+func (g *gang) arrive(c *client, call uint64, name proto.Space, since time.Time) error {
+	a := g.attempt
 	s, err := a.space(name)
 	if err = errors.Join(err, c.checkWait(call)); err != nil {
 		return err
@@ -26,13 +26,13 @@ func (l *Leader) arrive(c *client, call uint64, name proto.Space, since time.Tim
 		return errors.New("only a rank can enter the job's barrier")
 	}
 	if name == proto.InitSpace && len(s.barrier) == 0 {
-		l.step(job.Obstacle{Role: c.Role, Why: job.InMPIWorld})
+		g.step(job.Obstacle{Role: c.Role, Why: job.InMPIWorld})
 	}
 	if len(a.gone) > 0 {
-		l.step(job.Needed{Process: a.view.Process(a.gone[0].Rank)})
+		g.step(job.Needed{Process: a.view.Process(a.gone[0].Rank)})
 		return a.gone[0]
 	}
-	task := l.taskOf(c.Rank)
+	task := g.taskOf(c.Rank)
 	if task.BarrierError != nil {
 		return *task.BarrierError
 	}
@@ -53,7 +53,7 @@ func (l *Leader) arrive(c *client, call uint64, name proto.Space, since time.Tim
 		for _, waits := range b {
 			first := waits[0]
 			first.end()
-			l.ack(first.client, first.call)
+			g.ack(first.client, first.call)
 		}
 	}
 	return nil
@@ -61,20 +61,20 @@ func (l *Leader) arrive(c *client, call uint64, name proto.Space, since time.Tim
 
 // cancelArrival answers with the ranks that are missing. Agents may be holding arrivals back, so they are asked first,
 // once for all the cancellations that come meanwhile.
-func (l *Leader) cancelArrival(w *wait) {
-	l.cancelled = append(l.cancelled, w)
-	if len(l.cancelled) > 1 {
+func (g *gang) cancelArrival(w *wait) {
+	g.cancelled = append(g.cancelled, w)
+	if len(g.cancelled) > 1 {
 		return
 	}
-	l.probe(proto.Probe{Depth: proto.Leader}, l.plan.Shares, flushTimeout, func(map[*conn]proto.Probed) {
-		reasons := make([]proto.Error, len(l.cancelled)) // all first, or each would count those before it as missing
-		for i, w := range l.cancelled {
+	g.probe(proto.Probe{Depth: proto.Leader}, g.plan.Shares, flushTimeout, func(map[*conn]proto.Probed) {
+		reasons := make([]proto.Error, len(g.cancelled)) // all first, or each would count those before it as missing
+		for i, w := range g.cancelled {
 			reasons[i] = w.withdraw()
 		}
-		for i, w := range l.cancelled {
+		for i, w := range g.cancelled {
 			w.answer(reasons[i], nil)
 		}
-		l.cancelled = nil
+		g.cancelled = nil
 	})
 }
 

@@ -5,6 +5,8 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+	"strconv"
+	"strings"
 	"time"
 
 	"github.com/muster/muster/internal/diagnose/printable"
@@ -20,7 +22,7 @@ const mostBreakpointNotices = 16
 // breakpoints joins processes that are in pdb to debuggers. It keeps each unanswered prompt, so debuggers may come and
 // go without the rank's knowledge.
 type breakpoints struct {
-	*Leader
+	*gang
 	byRank    map[int][]*breakpoint // oldest first; a rank may have several threads and processes
 	following map[int]*debugger     // by rank
 	attended  int                   // how many have a debugger
@@ -50,17 +52,14 @@ type debugger struct {
 	queue   []*breakpoint
 }
 
-// serve handles the messages of proto/debug.go.
+// serve handles the messages of proto/debug.go that follow Debug.
 func (b *breakpoints) serve(c *client, f wire.Frame) error {
 	body, err := f.Body.Read()
 	if err != nil {
 		return err
 	}
-	switch m := f.Message.(type) {
-	case proto.Prompt:
+	if m, prompts := f.Message.(proto.Prompt); prompts {
 		return b.prompted(c, f.Call, m, slices.Clone(body))
-	case proto.Debug:
-		return b.debug(c, f.Call, m)
 	}
 	if c.debugger == nil || c.debugger.current == nil { // the rank has gone on meanwhile
 		return nil
@@ -137,7 +136,7 @@ func (b *breakpoints) expire(p *breakpoint) {
 	}
 	why := fmt.Sprintf("nobody came to rank %d's breakpoint within %s", p.rank.Rank, job.Span(b.Spec.StartTimeout))
 	if len(b.byRank) <= mostBreakpointNotices {
-		b.notice(why)
+		b.say(why)
 	}
 	p.expired = proto.Error{Kind: proto.KindTimeout, Message: why}
 	p.answer(p.expired, nil)
@@ -154,9 +153,9 @@ func (b *breakpoints) offer(p *breakpoint) {
 		d.queue = append(d.queue, p)
 		b.next(d)
 	case len(b.byRank) <= mostBreakpointNotices:
-		b.notice(b.invitation(job.RankSet{p.rank.Rank}))
+		b.say(b.invitation(job.RankSet{p.rank.Rank}))
 	case len(b.byRank) == mostBreakpointNotices+1:
-		b.notice(fmt.Sprintf("more ranks are at breakpoints: `muster status %s` lists them", b.Job))
+		b.say(fmt.Sprintf("more ranks are at breakpoints: `muster status %s` lists them", b.Job))
 	}
 }
 
@@ -168,7 +167,7 @@ func (b *breakpoints) next(d *debugger) {
 		if !p.rank.gone && p.debugger == nil {
 			d.current, p.debugger = p, d
 			b.attended++
-			p.show(fmt.Sprintf("muster: rank %d is at %s\n", p.rank.Rank, p.prompt.Where))
+			p.show(fmt.Sprintf("muster: %s is at %s\n", job.RankSet{p.rank.Rank}.NamedIn(b.role.Name), p.prompt.Where))
 		}
 	}
 }
@@ -186,21 +185,36 @@ func (b *breakpoints) release(p *breakpoint) {
 	b.next(d)
 }
 
-func (b *breakpoints) debug(c *client, call uint64, m proto.Debug) error {
-	if c.debugger != nil {
-		return errors.New("this client is a debugger already")
-	}
-	if m.Tasks {
+// debug makes a client a debugger: of the gang that it names, or else of the one that has breakpoints.
+func (l *Leader) debug(c *client, call uint64, m proto.Debug) error {
+	waiting := slices.DeleteFunc(slices.Clone(l.gangs), func(g *gang) bool { return len(g.breakpoints.byRank) == 0 })
+	switch {
+	case c.debugger != nil || c.Rank != job.Nobody:
+		return errors.New("this client is a rank or a debugger already")
+	case m.Tasks:
 		c.debugger = &debugger{client: c, follows: job.Nobody}
 		return nil
+	case m.Role != "":
+		g, err := l.findGang(m.Role)
+		if err != nil {
+			return err
+		}
+		return g.breakpoints.attend(c, call, m.Rank)
+	case len(waiting) > 1:
+		return fmt.Errorf("ranks of %s are at breakpoints, so name one: muster debug %s ROLE:RANK", strings.Join(namesOf(waiting), " and "), l.Job)
 	}
-	rank, err := b.choose(m.Rank)
+	return append(waiting, l.gangs[0])[0].breakpoints.attend(c, call, m.Rank)
+}
+
+func (b *breakpoints) attend(c *client, call uint64, named int) error {
+	rank, err := b.choose(named)
 	if err != nil {
 		return err
 	}
+	c.gang = b.gang
 	c.debugger = &debugger{client: c, follows: rank, queue: slices.Clone(b.byRank[rank])}
 	b.following[rank] = c.debugger
-	c.reply(call, proto.Debugging{Rank: rank})
+	c.reply(call, proto.Debugging{Role: b.role.Name, Rank: rank})
 	b.next(c.debugger)
 	return nil
 }
@@ -214,7 +228,9 @@ func (b *breakpoints) choose(rank int) (int, error) {
 	free := slices.DeleteFunc(slices.Clone(all), taken)
 	switch {
 	case rank >= b.plan.Size && b.plan.Size > 0:
-		return 0, fmt.Errorf("job %s has no rank %d: its last is %d", b.Job, rank, b.plan.Size-1)
+		return 0, fmt.Errorf("job %s has no %s: its last is %d", b.Job, job.RankSet{rank}.NamedIn(b.role.Name), b.plan.Size-1)
+	case len(all) == 0 && b.atBreakpoint():
+		return 0, fmt.Errorf("no rank of role %s is at a breakpoint", b.role.Name)
 	case len(all) == 0:
 		return 0, fmt.Errorf("no rank of job %s is at a breakpoint", b.Job)
 	case rank == job.Nobody && len(free) == 1:
@@ -265,7 +281,12 @@ func (b *breakpoints) exited(rank int) {
 	}
 }
 
-// holding reports whether the job waits for a person.
+// atBreakpoint reports whether any gang waits for a person, and so may keep the others waiting.
+func (l *Leader) atBreakpoint() bool {
+	return slices.ContainsFunc(l.gangs, func(g *gang) bool { return g.breakpoints.holding() })
+}
+
+// holding reports whether the gang waits for a person.
 func (b *breakpoints) holding() bool {
 	for _, points := range b.byRank {
 		if slices.ContainsFunc(points, func(p *breakpoint) bool { return p.call != 0 }) {
@@ -276,7 +297,8 @@ func (b *breakpoints) holding() bool {
 }
 
 func (b *breakpoints) invitation(ranks job.RankSet) string {
-	return fmt.Sprintf("%s %s: muster debug %s %d", ranks.Named(), ranks.Agree("is at a breakpoint", "are at breakpoints"), b.Job, ranks[0])
+	return fmt.Sprintf("%s %s: muster debug %s %s", ranks.Named(), ranks.Agree("is at a breakpoint", "are at breakpoints"), b.Job,
+		job.Label(b.role.Name, strconv.Itoa(ranks[0])))
 }
 
 // describe adds the breakpoints to a status. They explain whatever else it shows.

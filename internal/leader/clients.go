@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/muster/muster/internal/job"
+	"github.com/muster/muster/internal/observe/status"
 	"github.com/muster/muster/internal/pool"
 	"github.com/muster/muster/internal/wire"
 	"github.com/muster/muster/internal/wire/proto"
@@ -19,7 +20,9 @@ const (
 
 // client is one connection of a rank, a driver or a command, as its agent passes it on.
 type client struct {
-	job.Process // its Rank is job.Nobody unless it is one
+	job.Process       // its Rank is job.Nobody unless it is one
+	gang        *gang // that it belongs to, or asks about; nil if it names none, and none is implied
+	named       bool
 	id          pool.Client
 	conn        *conn
 	number      uint32 // the agent's name for it
@@ -89,10 +92,11 @@ func (l *Leader) attach(from *conn, f wire.Frame, age time.Duration) error {
 			return fmt.Errorf("this program speaks version %d of muster's protocol, and the job "+
 				"version %d: use one release of muster for both", m.Version, wire.Version)
 		}
-		if m.Rank >= 0 {
-			c.Process = l.attempt.view.Resolve(m.Rank, m.Attempt)
-			c.Role = l.Spec.Gang().Name // which a view does not have before the first attempt
-			l.timeline.heardFrom(m.Rank, age)
+		if err := l.identify(c, m); err != nil {
+			return err
+		}
+		if c.Rank != job.Nobody {
+			c.gang.timeline.heardFrom(m.Rank, age)
 		}
 		l.greet(c, f.Call)
 	case proto.AgentStarted:
@@ -111,15 +115,28 @@ func (l *Leader) attach(from *conn, f wire.Frame, age time.Duration) error {
 	return nil
 }
 
+func (l *Leader) identify(c *client, hello proto.Hello) (err error) {
+	c.gang, c.named = l.impliedGang(), hello.Role != "" || hello.Rank >= 0
+	if hello.Role != "" {
+		c.gang, err = l.findGang(hello.Role)
+	} else if c.gang == nil && hello.Rank >= 0 {
+		err = l.nameARole(hello)
+	}
+	if err == nil && hello.Rank >= 0 {
+		c.Process = c.gang.attempt.view.Resolve(hello.Rank, hello.Attempt)
+	}
+	return err
+}
+
 func (l *Leader) greet(c *client, call uint64) {
 	switch {
 	case call == 0: // its agent has answered
-	case c.Rank != job.Nobody && l.plan.Size == 0:
+	case c.Rank != job.Nobody && l.whole.Size == 0:
 		w := c.await(call, time.Now())
 		w.withdraw = func() proto.Error {
-			return proto.Error{Kind: proto.KindTimeout, Message: l.lifecycle.Awaited(), Ranks: l.lifecycle.Absent()}
+			return proto.Error{Kind: proto.KindTimeout, Message: c.gang.awaited(), Ranks: l.lifecycle.Absent()}
 		}
-		l.unplaced = append(l.unplaced, w)
+		c.gang.unplaced = append(c.gang.unplaced, w)
 	default:
 		c.reply(call, l.place(c))
 	}
@@ -133,83 +150,127 @@ func (l *Leader) tellVerdict(c *client) {
 }
 
 func (l *Leader) place(c *client) proto.Place {
-	return proto.Place{
+	place := proto.Place{
 		Job: l.Job, Name: l.Spec.Name, Mode: l.Spec.Mode, Host: l.Host, Age: time.Since(l.started), Command: l.Spec.Command(),
-		Nodes: l.Spec.Nodes, Size: l.plan.Size, Rank: c.Rank,
+		Nodes: l.Spec.Nodes, Size: l.whole.Size, Rank: c.Rank,
 	}
+	if c.named {
+		place.Role, place.Size = c.gang.role.Name, c.gang.plan.Size
+	}
+	return place
 }
 
 func (l *Leader) detach(c *client) {
 	c.gone = true
 	delete(c.conn.clients, c.number)
 	delete(l.clients, c.id)
-	l.attempt.noteCollective(c, proto.Waiting{})
 	for _, w := range c.waits {
 		w.answer(w.withdraw(), nil)
 	}
 	if c.peer != nil {
 		c.peer.reply(0, proto.Detach{})
 	}
-	l.breakpoints.detached(c)
-	l.stepPool(pool.Detached{Client: c.id})
+	if g := c.gang; g != nil {
+		g.attempt.noteCollective(c, proto.Waiting{})
+		g.breakpoints.detached(c)
+	}
+	l.stepPools(pool.Detached{Client: c.id})
 }
 
 // serve handles a request. An error is its reply.
 func (l *Leader) serve(c *client, f wire.Frame, since time.Time) error {
-	a := l.attempt
+	g := c.gang
 	if _, cancels := f.Message.(proto.Cancel); cancels {
 		if w := c.waits[f.Call]; w != nil && w.inBarrier {
-			l.cancelArrival(w)
+			g.cancelArrival(w)
 		} else if w != nil {
 			w.answer(w.withdraw(), nil)
-		} else if l.pool != nil {
-			l.stepPool(pool.Request{From: c.id, Call: f.Call, Message: f.Message})
+		} else if g != nil {
+			g.stepPool(pool.Request{From: c.id, Call: f.Call, Message: f.Message})
 		}
 		return nil
 	}
-	if c.Rank != job.Nobody && !a.view.Has(c.Process) {
-		return fmt.Errorf("the job has no rank %d of attempt %d now", c.Rank, c.Incarnation)
-	}
-	switch f.Message.(type) {
-	case proto.StoreRequest, proto.Locate:
-		if a.interrupted != nil && c.Rank != job.Nobody {
-			return *a.interrupted
+	if c.Rank != job.Nobody {
+		if err := g.checkRank(c.Process, f.Message); err != nil {
+			return err
 		}
+	}
+	if role := proto.OwnerOf(f.Message); role != "" {
+		return l.visitStore(c, f, role)
 	}
 	switch m := f.Message.(type) {
 	case wire.TooLarge:
 		return m
-	case proto.Enter, proto.Leave:
-		return l.serveRecoverable(c, f.Call, m)
-	case proto.Barrier:
-		return l.arrive(c, f.Call, m.Space, since)
-	case proto.StoreRequest:
-		return l.serveStore(c, f, m.In())
-	case proto.Locate:
-		peers := proto.Peers{Ports: l.Spec.Ports, Blocks: a.blocks}
-		if c.Rank != job.Nobody {
-			peers.Key = a.key
-		} else { // a pool may not have begun
-			peers.Blocks = l.blocks(l.addresses())
-		}
-		c.reply(f.Call, peers)
-	case proto.Waiting:
-		a.noteCollective(c, m)
-		l.abortOrphanedWait(c)
-	case proto.Heartbeat:
-		a.watchdog.heartbeats, a.watchdog.moved = true, true
-	case proto.Advanced:
-		a.watchdog.advanced()
 	case proto.Inspect:
 		return l.serveInspect(c, f.Call, m)
 	case proto.Stop:
 		l.step(job.StopAsked{Now: m.Now})
-	case proto.Debug, proto.Prompt, proto.Answer, proto.StopCommand:
-		return l.breakpoints.serve(c, f)
+		return nil
 	case proto.Exec:
 		return l.exec(c, f.Call, m.Node)
+	case proto.Output:
+		return l.mergeOutput(c, f, m)
+	case proto.Debug:
+		return l.debug(c, f.Call, m)
+	case proto.Locate:
+		if c.Rank == job.Nobody { // it asks where the job is, and a pool may not have begun
+			c.reply(f.Call, proto.Peers{Ports: l.Spec.Ports, Blocks: l.blocks(l.whole, l.addresses())})
+			return nil
+		}
+	}
+	if g == nil {
+		return l.nameARole(f.Message)
+	}
+	return g.serve(c, f, since)
+}
+
+// checkRank refuses the requests of a process that is no member, and in a recovery those that could wait for another.
+func (g *gang) checkRank(p job.Process, request any) error {
+	a := g.attempt
+	if !a.view.Has(p) {
+		return fmt.Errorf("the job has no %s of attempt %d now", job.RankSet{p.Rank}.NamedIn(p.Role), p.Incarnation)
+	}
+	switch request.(type) {
+	case proto.StoreRequest, proto.Locate:
+		if a.interrupted != nil {
+			return *a.interrupted
+		}
+	}
+	return nil
+}
+
+// visitStore serves a request for the store of the role that it names.
+func (l *Leader) visitStore(c *client, f wire.Frame, role string) error {
+	owner, err := l.findGang(role)
+	if err != nil {
+		return err
+	}
+	return owner.serveStore(c, f, proto.UserSpace)
+}
+
+// serve handles the requests that concern one gang.
+func (g *gang) serve(c *client, f wire.Frame, since time.Time) error {
+	a := g.attempt
+	switch m := f.Message.(type) {
+	case proto.Enter, proto.Leave:
+		return g.serveRecoverable(c, f.Call, m)
+	case proto.Barrier:
+		return g.arrive(c, f.Call, m.Space, since)
+	case proto.StoreRequest:
+		return g.serveStore(c, f, m.In())
+	case proto.Locate:
+		c.reply(f.Call, proto.Peers{Key: a.key, Ports: g.Spec.Ports, Blocks: a.blocks})
+	case proto.Waiting:
+		a.noteCollective(c, m)
+		g.abortOrphanedWait(c)
+	case proto.Heartbeat:
+		a.watchdog.heartbeats, a.watchdog.moved = true, true
+	case proto.Advanced:
+		a.watchdog.advanced()
+	case proto.Prompt, proto.Answer, proto.StopCommand:
+		return g.breakpoints.serve(c, f)
 	default:
-		return l.servePool(c, f)
+		return g.servePool(c, f)
 	}
 	return nil
 }
@@ -223,9 +284,9 @@ func (l *Leader) serveInspect(c *client, call uint64, m proto.Inspect) error {
 		only = c.conn
 	}
 	c.inspections++
-	l.inspectWith(proto.Probe{Depth: m.Depth, Collectives: true}, only, func(s snapshot) {
+	l.inspectJob(proto.Probe{Depth: m.Depth, Collectives: true}, only, func(s status.Status) {
 		c.inspections--
-		c.reply(call, s.public())
+		c.reply(call, s)
 	})
 	return nil
 }

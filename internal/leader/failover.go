@@ -34,11 +34,11 @@ func (l *Leader) publishSuccession() {
 
 // giveWay sends our agents to a job that is running, which they were started to rejoin, unless ours has begun.
 func (l *Leader) giveWay(to proto.Moved) {
-	if !l.Spec.FailsOver() || l.Succeeds != nil || l.plan.Size > 0 || l.verdict != nil || to.Launch != l.Spec.Launch || len(to.Addrs) == 0 {
+	if !l.Spec.FailsOver() || l.Succeeds != nil || l.whole.Size > 0 || l.verdict != nil || to.Launch != l.Spec.Launch || len(to.Addrs) == 0 {
 		return
 	}
 	l.broadcast(proto.Successors{
-		Succession: job.Succession{Term: 1, Attempt: -1}, Candidates: []proto.Candidate{{Node: job.NoNode, Addrs: to.Addrs}}, Moved: true,
+		Succession: job.Succession{Term: 1}, Candidates: []proto.Candidate{{Node: job.NoNode, Addrs: to.Addrs}}, Moved: true,
 	})
 	l.Listener.Close()
 	l.loop.Stop()

@@ -1,6 +1,7 @@
 package leader
 
 import (
+	"slices"
 	"time"
 
 	"github.com/muster/muster/internal/diagnose"
@@ -34,8 +35,8 @@ func (m *stallMonitor) watchForHang(a *attempt) {
 	}
 	m.loop.After(interval, func() {
 		switch {
-		case m.attempt != a || !m.lifecycle.Running():
-		case w.moved || m.breakpoints.holding() || m.pool != nil && m.pool.Summary().Unfinished == 0:
+		case m.attempt != a || !m.running():
+		case w.moved || m.atBreakpoint() || m.waitsForOtherRole() || m.pool != nil && m.pool.Summary().Unfinished == 0:
 			judge(true)
 		case w.heartbeats:
 			m.inspect(proto.Processes, nil, func(s snapshot) { judge(s.any(func(p proto.Probed) bool { return p.Suspended })) })
@@ -49,14 +50,34 @@ func (m *stallMonitor) watchForHang(a *attempt) {
 	})
 }
 
+// waitsForOtherRole reports whether the gang stands still for another that does not wait for a third. It is then for
+// that one's watchdog to judge.
+func (g *gang) waitsForOtherRole() bool {
+	return len(g.gangs) > 1 && g.blockedFromOutside() && slices.ContainsFunc(g.gangs, func(other *gang) bool {
+		return !other.finished && !other.blockedFromOutside()
+	})
+}
+
+// blockedFromOutside reports whether a rank waits for another role, and every rank that is waited for is itself waiting.
+func (g *gang) blockedFromOutside() (blocked bool) {
+	waits := g.waits()
+	for _, w := range waits {
+		if slices.ContainsFunc(w.Missing, func(rank int) bool { return waits[rank] == nil }) {
+			return false
+		}
+		blocked = blocked || w.Outside
+	}
+	return blocked
+}
+
 func (m *stallMonitor) hung(a *attempt, s snapshot) {
 	sign := "progress"
 	if a.watchdog.heartbeats {
 		sign = "heartbeat"
 	}
 	switch {
-	case m.attempt != a || !m.lifecycle.Running():
-	case a.watchdog.moved || m.breakpoints.holding(): // while the stacks were taken
+	case m.attempt != a || !m.running():
+	case a.watchdog.moved || m.atBreakpoint(): // while the stacks were taken
 		m.watchForHang(a)
 	default:
 		m.step(job.Hung{Role: a.view.Role, Verdict: diagnose.Hang(s.Status, a.view, sign, m.Spec.HangTimeout)})

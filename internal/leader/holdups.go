@@ -22,10 +22,10 @@ type finding struct {
 	looking bool
 }
 
-// watching sums up what the agents have said of their ranks' hooks.
-func (l *Leader) watching() (all proto.Watching) {
-	for _, agent := range l.agents {
-		all.Any, all.Blocked = all.Any || agent.watching.Any, all.Blocked || agent.watching.Blocked
+// watching sums up what the agents have said of the hooks in the gang's ranks.
+func (g *gang) watching() (all proto.Watching) {
+	for _, agent := range g.agents {
+		all.Any, all.Blocked = all.Any || agent.watching[g.role.Name].Any, all.Blocked || agent.watching[g.role.Name].Blocked
 	}
 	return all
 }
@@ -55,17 +55,17 @@ func (m *stallMonitor) explainWait(of string) (what string, lasted status.Second
 }
 
 // findHoldup looks at the other ranks, before they are stopped, when one has timed out or met a mismatch.
-func (l *Leader) findHoldup(exit job.Exit) {
-	a := l.attempt
-	if a.inspected || exit.Stopped || !exit.Failed() || l.pool != nil || !a.view.Has(exit.Process) {
+func (g *gang) findHoldup(exit job.Exit) {
+	a := g.attempt
+	if a.inspected || exit.Stopped || !exit.Failed() || g.pool != nil || !a.view.Has(exit.Process) {
 		return
 	}
-	if lastwords.Classify(exit.Tail) != lastwords.Waiter && !lastwords.Mismatch(exit.Tail) || !l.watching().Any {
+	if lastwords.Classify(exit.Tail) != lastwords.Waiter && !lastwords.Mismatch(exit.Tail) || !g.watching().Any {
 		return
 	}
 	a.inspected = true
-	l.step(job.Inspecting{Process: exit.Process})
-	l.inspectWith(proto.Probe{Depth: proto.Stacks, Collectives: true, AfterFailure: true}, nil, func(s snapshot) {
-		l.step(job.Inspected{Process: exit.Process, Holdup: diagnose.FindHoldup(s.Status, exit.Rank)})
+	g.step(job.Inspecting{Process: exit.Process})
+	g.inspectWith(proto.Probe{Depth: proto.Stacks, Collectives: true, AfterFailure: true}, nil, func(s snapshot) {
+		g.step(job.Inspected{Process: exit.Process, Holdup: diagnose.FindHoldup(s.Status, exit.Rank)})
 	})
 }

@@ -36,7 +36,7 @@ func (p *probes) answered(agent *conn, id uint64, answer proto.Probed) {
 	}
 }
 
-// snapshot is the job at one moment.
+// snapshot is a gang at one moment.
 type snapshot struct {
 	status.Status
 	answers map[*conn]proto.Probed
@@ -59,63 +59,79 @@ func (s snapshot) public() status.Status {
 	return s.Status
 }
 
-// inspect looks at the job, and calls then when the agents have answered or have had their time. With only, it asks
-// that agent alone.
-func (l *Leader) inspect(depth proto.Depth, only *conn, then func(snapshot)) {
-	l.inspectWith(proto.Probe{Depth: depth, Collectives: depth == proto.Stacks}, only, then)
+// inspectJob looks at every gang.
+func (l *Leader) inspectJob(message proto.Probe, only *conn, then func(status.Status)) {
+	gangs := slices.Clone(l.gangs)
+	parts, left := make([]status.Status, len(gangs)), len(gangs)
+	for i, g := range gangs {
+		g.inspectWith(message, only, func(s snapshot) {
+			parts[i] = s.public()
+			left--
+			if left == 0 {
+				then(status.Combine(namesOf(gangs), parts))
+			}
+		})
+	}
 }
 
-func (l *Leader) inspectWith(message proto.Probe, only *conn, then func(snapshot)) {
+// inspect looks at the gang, and calls then when the agents have answered or have had their time. With only, it asks
+// that agent alone.
+func (g *gang) inspect(depth proto.Depth, only *conn, then func(snapshot)) {
+	g.inspectWith(proto.Probe{Depth: depth, Collectives: depth == proto.Stacks}, only, then)
+}
+
+func (g *gang) inspectWith(message proto.Probe, only *conn, then func(snapshot)) {
 	depth := message.Depth
-	if depth == proto.Leader || l.attempt.began.IsZero() {
-		then(l.snapshot(nil, nil))
+	if depth == proto.Leader || g.attempt.began.IsZero() {
+		then(g.snapshot(nil, nil))
 		return
 	}
-	shares := slices.DeleteFunc(slices.Clone(l.plan.Shares), func(share job.Share) bool {
-		return only != nil && l.agents[share.Node.Index] != only
+	shares := slices.DeleteFunc(slices.Clone(g.plan.Shares), func(share job.Share) bool {
+		return only != nil && g.agents[share.Node.Index] != only
 	})
 	timeout := probeTimeout
-	if store := l.attempt.services.Store; store != nil && store.Requests() == 0 {
+	if store := g.attempt.services.Store; store != nil && store.Requests() == 0 {
 		message.Library = store.Library
-	} else if len(l.attempt.frameworkWaits()) > 0 {
+	} else if len(g.attempt.frameworkWaits()) > 0 {
 		message.Port = store.Port
 	}
 	if depth == proto.Stacks {
 		timeout = stacksTimeout
 	}
-	l.probe(message, shares, timeout, func(answers map[*conn]proto.Probed) { then(l.snapshot(answers, shares)) })
+	g.probe(message, shares, timeout, func(answers map[*conn]proto.Probed) { then(g.snapshot(answers, shares)) })
 }
 
 // probe asks the agents of some shares, and passes on the answers that come in time.
-func (l *Leader) probe(message proto.Probe, shares []job.Share, timeout time.Duration, then func(map[*conn]proto.Probed)) {
-	l.probes.last++
-	id, p := l.probes.last, &probe{answers: map[*conn]proto.Probed{}}
+func (g *gang) probe(message proto.Probe, shares []job.Share, timeout time.Duration, then func(map[*conn]proto.Probed)) {
+	g.probes.last++
+	message.Role = g.role.Name
+	id, p := g.probes.last, &probe{answers: map[*conn]proto.Probed{}}
 	for _, share := range shares {
-		if agent := l.agents[share.Node.Index]; agent != nil {
+		if agent := g.agents[share.Node.Index]; agent != nil {
 			p.awaited++
 			agent.send(wire.Frame{Message: message, Call: id})
 		}
 	}
 	p.done = func() {
-		if l.probes.open[id] != nil {
-			delete(l.probes.open, id)
+		if g.probes.open[id] != nil {
+			delete(g.probes.open, id)
 			then(p.answers)
 		}
 	}
-	l.probes.open[id] = p
-	l.loop.After(timeout, p.done)
+	g.probes.open[id] = p
+	g.loop.After(timeout, p.done)
 }
 
-func (l *Leader) snapshot(answers map[*conn]proto.Probed, shares []job.Share) snapshot {
-	a := l.attempt
+func (g *gang) snapshot(answers map[*conn]proto.Probed, shares []job.Share) snapshot {
+	a := g.attempt
 	s := snapshot{answers: answers, Status: status.Status{
-		Version: 1, Job: l.Job, Name: l.Spec.Name, Mode: l.Spec.Mode, Age: status.Since(l.started),
-		Attempt: a.view.Attempt, Recoveries: l.recoveries, Nodes: len(l.agents), Size: l.plan.Size, Ranks: []status.Rank{},
+		Version: 1, Job: g.Job, Name: g.Spec.Name, Mode: g.Spec.Mode, Age: status.Since(g.started),
+		Attempt: a.view.Attempt, Recoveries: g.recoveries, Nodes: len(g.agents), Size: g.plan.Size, Ranks: []status.Rank{},
 	}}
-	waits, frameworkWaits := a.waits(), a.frameworkWaits()
+	waits, frameworkWaits := g.waits(), a.frameworkWaits()
 	var records diagnose.Records
 	for _, share := range shares {
-		answer, answered := answers[l.agents[share.Node.Index]]
+		answer, answered := answers[g.agents[share.Node.Index]]
 		records.Positions, records.Ranks = append(records.Positions, answer.Records.Positions...), append(records.Ranks, answer.Records.Ranks...)
 		for _, w := range frameworkWaits {
 			if rank, ours := answer.Connections[int(w.Peer.Port())]; ours && waits[rank] == nil {
@@ -131,7 +147,8 @@ func (l *Leader) snapshot(answers map[*conn]proto.Probed, shares []job.Share) sn
 			} else if answered { // it is not the agent's child, or not yet
 				r.State = status.Running
 			}
-			r.Host, r.Wait, r.Task = share.Node.Host, waits[rank], l.taskOf(rank).Name
+			r.Role = job.Shown(g.role.Name)
+			r.Host, r.Wait, r.Task = share.Node.Host, waits[rank], g.taskOf(rank).Name
 			s.Ranks = append(s.Ranks, r)
 		}
 	}
@@ -139,8 +156,8 @@ func (l *Leader) snapshot(answers map[*conn]proto.Probed, shares []job.Share) sn
 	s.Diagnosis, _ = diagnose.Stall(s.Ranks)
 	s.Healthy = !slices.ContainsFunc(a.gone, func(e proto.Error) bool { return e.ExitCode != 0 })
 	s.Ready = s.Healthy && !a.began.IsZero() && a.interrupted == nil
-	if l.pool != nil {
-		summary := l.pool.Summary()
+	if g.pool != nil {
+		summary := g.pool.Summary()
 		s.Pool = &status.Pool{Unfinished: summary.Unfinished, Submitted: summary.Submitted, Failed: summary.Failed}
 		s.Healthy, s.Ready = !summary.Broken, summary.Ready
 		if summary.Broken || !diagnose.Unresponsive(s.Ranks) {
@@ -150,7 +167,10 @@ func (l *Leader) snapshot(answers map[*conn]proto.Probed, shares []job.Share) sn
 	if slow := diagnose.Stragglers(s.Ranks); slow != "" {
 		s.Diagnosis += "; " + slow
 	}
-	s.Diagnosis = cmp.Or(l.lifecycle.Awaited(), s.Diagnosis)
-	l.breakpoints.describe(&s.Status)
+	if g.finished {
+		s.Diagnosis = "it has finished"
+	}
+	s.Diagnosis = cmp.Or(g.awaited(), s.Diagnosis)
+	g.breakpoints.describe(&s.Status)
 	return s
 }

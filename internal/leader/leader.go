@@ -1,5 +1,5 @@
 // Package leader holds what a job has only one of. It drives the two state machines, the job's (package lifecycle)
-// and the pool's (package pool), keeps the store, and moves frames. It decides nothing, and starts no process. Every
+// and each pool's (package pool), keeps the stores, and moves frames. It decides nothing, and starts no process. Every
 // agent, the one in the same process too, reaches it through messages.
 //
 // All state belongs to one loop. Each link has a goroutine that posts its frames there, and sending never blocks,
@@ -43,8 +43,7 @@ type Leader struct {
 	started time.Time
 
 	lifecycle *lifecycle.Machine
-	pool      *pool.Machine // nil unless the gang is a pool
-	events    []job.Event   // for the lifecycle; the first is being handled
+	events    []job.Event // for the lifecycle; the first is being handled
 	alarm     *time.Timer
 	deadline  time.Time
 
@@ -52,21 +51,16 @@ type Leader struct {
 	acking     []*conn       // that have acknowledgements to be sent
 	clients    map[pool.Client]*client
 	lastClient pool.Client
-	cancelled  []*wait // in barriers, and not yet answered
-	unplaced   []*wait // the Hellos of ranks that came before the first view
 
-	plan       job.Plan // its Size is 0 until all have joined
-	attempt    *attempt
-	recoveries int
+	whole      job.Plan // of all gangs; its Size is 0 until all agents have joined
+	gangs      []*gang
+	singles    map[string]int            // the node of each role that is one process
 	successors proto.Successors          // as last published
 	allowed    atomic.Pointer[addresses] // for the frameworks' servers, which outlast a move to a spare
-	heldCalls  map[int]heldCall          // by rank
 	verdict    *job.Verdict
 	probes     probes
-	stalls     stallMonitor
-	timeline   timeline
-
-	breakpoints breakpoints
+	tracer     tracer
+	showsWait  bool // the user has been told of one that still lasts
 }
 
 // Start runs a leader, and returns the link for the agent in this process.
@@ -75,22 +69,17 @@ func Start(config Config) (*Leader, wire.Link) {
 	l := &Leader{
 		Config: config, loop: loop.New(), done: make(chan struct{}), started: now,
 		lifecycle: lifecycle.New(config.Spec, config.Log, now),
-		agents:    map[int]*conn{}, clients: map[pool.Client]*client{}, heldCalls: map[int]heldCall{}, probes: probes{open: map[uint64]*probe{}},
+		agents:    map[int]*conn{}, clients: map[pool.Client]*client{}, singles: map[string]int{}, probes: probes{open: map[uint64]*probe{}},
 	}
 	if from := l.Succeeds; from != nil {
 		l.lifecycle = lifecycle.Succeed(l.Spec, l.Log, now, from.Succession, from.Cause, from.Exited)
 	}
-	l.attempt, l.stalls = newAttempt(&l.timeline), stallMonitor{Leader: l, said: map[string]bool{}, lingering: map[job.Process]bool{}}
-	l.breakpoints = breakpoints{Leader: l, byRank: map[int][]*breakpoint{}, following: map[int]*debugger{}}
-	if gang := l.Spec.Gang(); gang.Kind == job.Workers {
-		l.pool = pool.New(pool.Config{
-			Job: l.Job, Role: *gang, FailGrace: l.Spec.FailGrace, Log: l.Log, Awaited: l.lifecycle.Awaited, CanRestart: l.canRestart,
-			Obstacle: l.lifecycle.Obstacle,
-		})
+	for _, role := range l.Spec.Gangs() {
+		l.addGang(role)
 	}
 	l.deadline = now.Add(checkInterval)
 	l.alarm = l.loop.After(checkInterval, l.tick)
-	l.loop.After(checkInterval, l.stalls.check)
+	l.loop.After(checkInterval, l.checkStalls)
 	ours, theirs := wire.Pipe()
 	go l.serveAgent(ours)
 	go l.run()
@@ -101,9 +90,11 @@ func (l *Leader) run() {
 	defer close(l.done)
 	l.loop.Run()
 	l.alarm.Stop()
-	l.attempt.close()
-	l.timeline.Close()
-	l.stepPool(job.End{})
+	for _, g := range l.gangs {
+		g.attempt.close()
+	}
+	l.tracer.Close()
+	l.stepPools(job.End{})
 	for _, agent := range l.agents {
 		agent.link.Close()
 	}
@@ -155,48 +146,57 @@ func (l *Leader) tick() {
 	} else {
 		l.step(job.Tick{})
 	}
-	l.stepPool(job.Tick{})
+	l.stepPools(job.Tick{})
 }
 
 func (l *Leader) act(action job.Action) {
 	switch a := action.(type) {
 	case job.Planned:
-		l.plan = a.Plan
-		l.timeline.open(l)
-		l.stepPool(a)
+		l.planned(a)
 	case job.Start:
-		l.start(a)
+		if g := l.gangOf(a.View.Role); g != nil {
+			g.start(a)
+		} else {
+			l.singles[a.View.Role] = a.View.Shares[0].Node.Index
+			l.sendToRole(a.View.Role, a.View.Local(a.View.Shares[0]))
+		}
 	case job.Signal:
 		l.sendToRole(a.Role, a)
 	case job.Dismiss:
 		l.sendToRole(a.Role, a)
 	case job.Clear:
-		if a.Role == l.Spec.Gang().Name {
-			l.stepPool(a)
+		if g := l.gangOf(a.Role); g != nil {
+			g.stepPool(a)
 		}
 		l.sendToRole(a.Role, a)
 	case job.Hurry:
 		l.broadcast(a)
 	case job.Gone:
-		l.gone(a.Exit)
-		l.breakpoints.exited(a.Exit.Rank)
+		l.gangOf(a.Exit.Role).gone(a.Exit)
+	case job.Finished:
+		l.gangOf(a.Role).finish()
 	case job.Interrupt:
-		l.interrupt(proto.Interrupted(a.Cause))
+		l.gangOf(a.Role).interrupt(proto.Interrupted(a.Cause))
 	case job.Resume:
-		l.resume()
+		l.gangOf(a.Role).resume()
 	case job.Admit:
-		l.answerHeld(a.Ranks, proto.Entered{Attempt: l.attempt.view.Attempt, Plain: a.Plain, Recovered: a.Recovered}, nil)
+		g := l.gangOf(a.Role)
+		g.answerHeld(a.Ranks, proto.Entered{Attempt: g.attempt.view.Attempt, Plain: a.Plain, Recovered: a.Recovered}, nil)
 	case job.Release:
-		l.answerHeld(a.Ranks, errNoRecovery, proto.Outcome{Again: a.Again})
-	case job.Serving, job.Died, job.Broken, job.Drain:
-		l.stepPool(a)
+		l.gangOf(a.Role).answerHeld(a.Ranks, errNoRecovery, proto.Outcome{Again: a.Again})
+	case job.Serving:
+		l.gangOf(a.Role).stepPool(a)
+	case job.Died:
+		l.gangOf(a.Role).stepPool(a)
+	case job.Broken:
+		l.gangOf(a.Role).stepPool(a)
+	case job.Drain:
+		l.gangOf(a.Role).stepPool(a)
 	case job.Check:
 		l.agents[a.Node].tell(a)
 	case job.StandBy:
-		if l.Spec.Warm || l.pool != nil {
-			spare, view := l.agents[a.Node], l.attempt.sample
-			view.Node, view.Addr = spare.join.Node, l.addresses().of(spare).String()
-			spare.tell(proto.StandBy{View: view})
+		for _, g := range l.gangs {
+			g.standBy(l.agents[a.Node])
 		}
 	case job.Record:
 		if l.Spec.FailsOver() { // any agent may come to speak
@@ -207,7 +207,7 @@ func (l *Leader) act(action job.Action) {
 	case job.Notice:
 		l.announce(a)
 	case job.End:
-		l.stepPool(a)
+		l.stepPools(a)
 		l.end(a.Verdict)
 	}
 }
@@ -218,12 +218,26 @@ func (l *Leader) broadcast(message any) {
 	}
 }
 
+func (l *Leader) planned(a job.Planned) {
+	g := l.gangOf(a.Role)
+	if g == nil {
+		l.whole = a.Plan
+		l.tracer.open(l)
+		return
+	}
+	if g.plan.Size == 0 {
+		g.timeline.addTracks(a.Plan)
+	}
+	g.plan = a.Plan
+	g.stepPool(a)
+}
+
 // sendToRole reaches the agents that have a part in a role.
 func (l *Leader) sendToRole(name string, message any) {
-	if l.Spec.Role(name).IsGang() {
-		l.broadcast(message)
-	} else {
-		l.agents[0].tell(message)
+	if g := l.gangOf(name); g != nil {
+		g.tellAgents(message)
+	} else if agent := l.agents[l.singles[name]]; agent != nil {
+		agent.tell(message)
 	}
 }
 
@@ -242,7 +256,7 @@ func (l *Leader) notice(lines ...string) { l.announce(job.Notice{Lines: lines}) 
 // and the verdict must be printed by then.
 func (l *Leader) end(v job.Verdict) {
 	l.verdict = &v
-	if err := l.timeline.finish(v); err != nil {
+	if err := l.tracer.finish(v); err != nil {
 		l.notice("the trace is not whole: " + err.Error())
 	}
 	if l.Listener != nil {
@@ -286,18 +300,24 @@ func (l *Leader) receive(from *conn, f wire.Frame) {
 			l.fromClient(from, request.Frame(), request.Age)
 		}
 	case proto.Watch:
-		l.attempt.watch(from)
+		if g := l.gangOf(m.Role); g != nil {
+			g.attempt.watch(from)
+		}
 	case proto.Probed:
 		l.probes.answered(from, f.Call, m)
 	case proto.Watching:
-		from.watching = m
+		from.watching[m.Role] = m
 	case job.Notice:
 		l.announce(m)
 	case job.Raised:
 		l.step(m)
-		l.stalls.raised(from, m.Process)
+		if g := l.gangOf(m.Process.Role); g != nil {
+			g.stalls.raised(from, m.Process)
+		}
 	case job.Exited:
-		l.findHoldup(m.Exit)
+		if g := l.gangOf(m.Exit.Role); g != nil {
+			g.findHoldup(m.Exit)
+		}
 		l.step(m)
 		if l.Spec.Gang().Kind == job.External && l.verdict == nil { // that agent's only rank has left, and so does it
 			from.sayGoodbye(job.Verdict{Reason: job.ReasonOK})

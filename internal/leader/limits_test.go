@@ -92,7 +92,7 @@ func TestWhatIsAnsweredOrRepeatedIsNotKept(t *testing.T) {
 			s.ask(driverClient, call+2, proto.Cancel{})
 		}
 		c := s.clients[driverClient]
-		if c.waitBytes != 0 || len(c.waits) != 0 || s.attempt.countKeyWaits() != 0 {
+		if c.waitBytes != 0 || len(c.waits) != 0 || s.gangs[0].countKeyWaits() != 0 {
 			t.Errorf("%d bytes of keys, and %d waits", c.waitBytes, len(c.waits))
 		}
 	})

@@ -77,43 +77,43 @@ func (m *outputMerger) merge(p piece, wanted bool) []byte {
 
 func (l *Leader) mergeOutput(agent *client, f wire.Frame, m proto.Output) error {
 	driver := l.clients[pool.Client(m.Driver)]
-	if driver == nil {
+	if driver == nil || driver.gang == nil {
 		return pool.ErrUnwanted
 	}
 	if driver.output == nil {
 		driver.output = newOutputMerger()
 	}
 	text, err := f.Body.Read()
-	if err != nil || len(driver.output.waiting) >= pool.MaxUnackedPerRank*l.plan.Size {
+	if err != nil || len(driver.output.waiting) >= pool.MaxUnackedPerRank*driver.gang.plan.Size {
 		return pool.ErrUnwanted
 	}
 	driver.output.waiting = append(driver.output.waiting, piece{source{agent, m.Source, m.Stderr}, f.Call, text})
-	l.passOutput(driver)
+	driver.gang.passOutput(driver)
 	return nil
 }
 
 // passOutput passes on, oldest first, the pieces that need not wait for the end of another's line.
-func (l *Leader) passOutput(driver *client) {
+func (g *gang) passOutput(driver *client) {
 	m := driver.output
 	for i := 0; i < len(m.waiting); i++ {
 		next := m.waiting[i]
-		wanted := !driver.gone && l.lifecycle.Running()
+		wanted := !driver.gone && g.running()
 		if wanted && len(next.text) > 0 && m.line(next.source).MustWait() {
 			continue
 		}
 		m.waiting, i = slices.Delete(m.waiting, i, i+1), -1 // it may end the line that an older one waits for
 		if text := m.merge(next, wanted); text != nil {
 			message := proto.Output{Driver: uint64(driver.id), Stderr: next.stderr}
-			l.stepPool(pool.Request{From: next.agent.id, Call: next.call, Message: message, Body: wire.Bytes(text)})
+			g.stepPool(pool.Request{From: next.agent.id, Call: next.call, Message: message, Body: wire.Bytes(text)})
 		} else { // so the job's own output, which may have the start of the line, hears of it too
 			next.agent.reply(next.call, proto.Refuse(pool.ErrUnwanted))
 		}
 	}
 	if len(m.waiting) > 0 && !m.polling {
 		m.polling = true
-		l.loop.After(linePoll, func() {
+		g.loop.After(linePoll, func() {
 			m.polling = false
-			l.passOutput(driver)
+			g.passOutput(driver)
 		})
 	}
 }

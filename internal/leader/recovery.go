@@ -16,11 +16,11 @@ type heldCall struct {
 	enters bool
 }
 
-func (l *Leader) serveRecoverable(c *client, call uint64, message any) error {
+func (g *gang) serveRecoverable(c *client, call uint64, message any) error {
 	if err := c.checkWait(call); err != nil {
 		return err
 	}
-	if held, busy := l.heldCalls[c.Rank]; c.Rank == job.Nobody || busy && held.client.waits[held.call] == held.wait {
+	if held, busy := g.heldCalls[c.Rank]; c.Rank == job.Nobody || busy && held.client.waits[held.call] == held.wait {
 		return errors.New("only a rank can call a recoverable function, and only one at a time")
 	}
 	w := c.await(call, time.Now())
@@ -28,20 +28,20 @@ func (l *Leader) serveRecoverable(c *client, call uint64, message any) error {
 		return proto.Error{Kind: proto.KindTimeout, Message: "the other ranks have not come to the recoverable function's start or end"}
 	}
 	leave, leaves := message.(proto.Leave)
-	l.heldCalls[c.Rank] = heldCall{w, !leaves}
+	g.heldCalls[c.Rank] = heldCall{w, !leaves}
 	if leaves {
-		l.step(job.Leaving{Process: c.Process, Error: leave.Error, Secondary: leave.Secondary, Restart: leave.Restart})
+		g.step(job.Leaving{Process: c.Process, Error: leave.Error, Secondary: leave.Secondary, Restart: leave.Restart})
 	} else {
-		l.step(job.Entering{Process: c.Process})
+		g.step(job.Entering{Process: c.Process})
 	}
 	return nil
 }
 
 // answerHeld gives each of the ranks the reply that fits its call.
-func (l *Leader) answerHeld(ranks job.RankSet, toEnter, toLeave any) {
+func (g *gang) answerHeld(ranks job.RankSet, toEnter, toLeave any) {
 	for _, rank := range ranks {
-		if held, waits := l.heldCalls[rank]; waits {
-			delete(l.heldCalls, rank)
+		if held, waits := g.heldCalls[rank]; waits {
+			delete(g.heldCalls, rank)
 			held.answer(map[bool]any{true: toEnter, false: toLeave}[held.enters], nil)
 		}
 	}
@@ -50,23 +50,23 @@ func (l *Leader) answerHeld(ranks job.RankSet, toEnter, toLeave any) {
 var errNoRecovery = proto.Error{Kind: proto.KindAborted, Rank: job.Nobody, Message: "the recovery was given up, and this rank is being stopped"}
 
 // interrupt ends every wait of the attempt. The stores refuse all requests from now until resume.
-func (l *Leader) interrupt(why proto.Error) {
-	a := l.attempt
+func (g *gang) interrupt(why proto.Error) {
+	a := g.attempt
 	a.interrupted = &why
 	for agent := range a.watchers {
-		agent.tell(proto.Interrupt{Cause: why})
+		agent.tell(proto.Interrupt{Role: g.role.Name, Cause: why})
 	}
-	a.failKeyWaits(why)
+	g.failKeyWaits(why)
 	a.failBarriers(why, func(*wait) bool { return true })
 	a.services.Interrupt()
 }
 
-func (l *Leader) resume() {
-	a := l.attempt
+func (g *gang) resume() {
+	a := g.attempt
 	a.interrupted = nil
 	a.services.Resume()
-	l.timeline.recovered()
-	if l.Spec.HangTimeout > 0 {
-		l.stalls.watchForHang(a)
+	g.timeline.recovered()
+	if g.Spec.HangTimeout > 0 {
+		g.stalls.watchForHang(a)
 	}
 }

@@ -21,10 +21,9 @@ const (
 
 // stallMonitor looks for waits that last. It tells the user of them, and ends those that can never end by themselves.
 type stallMonitor struct {
-	*Leader
+	*gang
 	said      map[string]bool
 	starting  time.Time // since when the job has been waiting for agents or workers
-	showing   bool
 	finding   *finding
 	lingering map[job.Process]bool // ranks that have raised, and are being watched or have been reported
 }
@@ -32,41 +31,47 @@ type stallMonitor struct {
 func (m *stallMonitor) sayOnce(line string) {
 	if !m.said[line] && len(m.said) < mostNotices {
 		m.said[line] = true
-		m.notice(line)
+		m.say(line)
 	}
 }
 
-func (m *stallMonitor) check() {
-	if m.verdict != nil {
+func (l *Leader) checkStalls() {
+	if l.verdict != nil {
 		return
 	}
-	began := time.Now()
-	if what, lasted := m.longestWait(); lasted.Duration() >= longWait {
-		m.showing = true
-		m.announce(proto.Progress{What: what, For: lasted})
-	} else if m.showing {
-		m.showing = false
-		m.announce(proto.Progress{})
+	began, longest := time.Now(), proto.Progress{}
+	for _, g := range l.gangs {
+		m := &g.stalls
+		if what, lasted := m.longestWait(); lasted.Duration() >= longWait && lasted > longest.For {
+			longest = proto.Progress{What: what, For: lasted}
+			if l.lifecycle.Begun() {
+				longest.What = job.About(g.role.Name, what)
+			}
+		}
+		m.failOrphanedKeyWaits()
+		m.failPartialBarriers()
+		m.hintAtUnusedStore()
 	}
-	m.failOrphanedKeyWaits()
-	m.failPartialBarriers()
-	m.hintAtUnusedStore()
+	if longest.What != "" || l.showsWait {
+		l.showsWait = longest.What != ""
+		l.announce(longest)
+	}
 	// In a job so large that looking takes long, it is done less often.
-	m.loop.After(max(checkInterval, 50*time.Since(began)), m.check)
+	l.loop.After(max(checkInterval, 50*time.Since(began)), l.checkStalls)
 }
 
 func (m *stallMonitor) longestWait() (what string, lasted status.Seconds) {
-	if awaited := m.lifecycle.Awaited(); awaited != "" {
+	if awaited := m.awaited(); awaited != "" {
 		if m.starting.IsZero() {
 			m.starting = time.Now().Add(-checkInterval)
 		}
 		return awaited, status.Since(m.starting)
 	}
 	m.starting = time.Time{}
-	if !m.lifecycle.Running() || m.breakpoints.holding() { // a notice would land in the middle of a prompt
+	if !m.running() || m.atBreakpoint() { // a notice would land in the middle of a prompt
 		return "", 0
 	}
-	a, waits := m.attempt, m.attempt.waits()
+	a, waits := m.attempt, m.waits()
 	var ranks []status.Rank
 	for _, rank := range slices.Sorted(maps.Keys(waits)) {
 		if !waits[rank].AtExit || !m.lingering[a.view.Process(rank)] {
@@ -92,7 +97,7 @@ func (m *stallMonitor) longestWait() (what string, lasted status.Seconds) {
 // then nobody is there to set. A store does not know whose key it is asked for, so it cannot tell sooner.
 func (m *stallMonitor) failOrphanedKeyWaits() {
 	a := m.attempt
-	if len(a.gone) == 0 || !m.lifecycle.Running() || a.countKeyWaits() < a.view.Size-len(a.gone) {
+	if len(a.gone) == 0 || !m.running() || m.countKeyWaits() < a.view.Size-len(a.gone) {
 		return
 	}
 	m.inspect(proto.Processes, nil, func(s snapshot) {
@@ -100,7 +105,11 @@ func (m *stallMonitor) failOrphanedKeyWaits() {
 			return
 		}
 		// One of ours gets an error, and may well have been a mere watcher. A framework's protocol has no errors.
-		a.failKeyWaits(a.gone[0])
+		m.eachKeyWait(func(w *wait, owner *gang, _ proto.Space) {
+			if owner == m.gang {
+				w.fail(a.gone[0])
+			}
+		})
 		if len(a.frameworkWaits()) > 0 {
 			m.step(job.Needed{Process: a.view.Process(a.gone[0].Rank)})
 		}
@@ -127,14 +136,14 @@ func (m *stallMonitor) failPartialBarriers() {
 func (m *stallMonitor) hintAtUnusedStore() {
 	const first, last = 10 * time.Second, 3 * time.Minute
 	a, store := m.attempt, m.attempt.services.Store
-	if store == nil || store.Requests() > 0 || m.pool != nil {
+	if store == nil || store.Requests() > 0 || m.pool != nil || m.finished {
 		return
 	}
 	if due := first << a.hintChecks; due > last || time.Since(a.began) < due {
 		return
 	}
 	a.hintChecks++
-	m.inspect(proto.Processes, m.agents[0], func(s snapshot) {
+	m.inspect(proto.Processes, m.agents[m.plan.ShareOf(0).Node.Index], func(s snapshot) {
 		asleep := !slices.ContainsFunc(s.Ranks, func(r status.Rank) bool { return r.State != status.Sleeping || r.Wait != nil })
 		if asleep && s.any(func(p proto.Probed) bool { return p.HasLibrary }) && store.Requests() == 0 {
 			m.sayOnce("waiting: " + store.Hint)
@@ -152,7 +161,7 @@ func (m *stallMonitor) raised(agent *conn, p job.Process) {
 
 func (m *stallMonitor) checkLingering(agent *conn, p job.Process, delay time.Duration) {
 	m.loop.After(delay, func() {
-		if !m.lifecycle.Running() || !m.attempt.view.Has(p) {
+		if !m.running() || !m.attempt.view.Has(p) {
 			delete(m.lingering, p)
 			return
 		}
@@ -162,7 +171,7 @@ func (m *stallMonitor) checkLingering(agent *conn, p job.Process, delay time.Dur
 			case again > 0:
 				m.checkLingering(agent, p, again)
 			case line != "":
-				m.notice("waiting: " + line)
+				m.notice("waiting: " + job.About(m.role.Name, line))
 			default:
 				delete(m.lingering, p)
 			}

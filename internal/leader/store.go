@@ -6,6 +6,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/muster/muster/internal/job"
 	"github.com/muster/muster/internal/store"
 	"github.com/muster/muster/internal/wire"
 	"github.com/muster/muster/internal/wire/proto"
@@ -18,13 +19,20 @@ const maxWaitBytes = 256 << 20
 type space struct {
 	*store.Store
 	barrier  barrier
-	keyWaits map[*wait][]string
+	keyWaits map[*wait]keyRequest
+}
+
+// keyRequest is a Get or a Wait.
+type keyRequest struct {
+	space proto.Space
+	keys  []string
+	get   bool
 }
 
 func newSpaces() map[proto.Space]*space {
 	spaces := map[proto.Space]*space{}
 	for _, name := range []proto.Space{proto.UserSpace, proto.PMISpace, proto.InitSpace, proto.LinksSpace} {
-		spaces[name] = &space{store.New(), barrier{}, map[*wait][]string{}}
+		spaces[name] = &space{store.New(), barrier{}, map[*wait]keyRequest{}}
 	}
 	return spaces
 }
@@ -84,8 +92,8 @@ func (c *client) checkWait(call uint64) error {
 	return nil
 }
 
-func (l *Leader) serveStore(c *client, f wire.Frame, name proto.Space) error {
-	s, err := l.attempt.space(name)
+func (g *gang) serveStore(c *client, f wire.Frame, name proto.Space) error {
+	s, err := g.attempt.space(name)
 	if err != nil {
 		return err
 	}
@@ -101,7 +109,7 @@ func (l *Leader) serveStore(c *client, f wire.Frame, name proto.Space) error {
 		if err := s.Set(string(m.Key), value); err != nil {
 			return err
 		}
-		l.ack(c, f.Call)
+		g.ack(c, f.Call)
 	case proto.Add:
 		sum, err := s.Add(string(m.Key), m.Delta)
 		if err != nil {
@@ -113,21 +121,19 @@ func (l *Leader) serveStore(c *client, f wire.Frame, name proto.Space) error {
 		if _, present := s.Get(key); m.Now && !present {
 			return proto.Error{Kind: proto.KindAbsent, Message: "no key " + strconv.Quote(key)}
 		}
-		return l.attempt.awaitKeys(c, f.Call, name, []string{key}, "a key", func() *wire.Blob {
-			value, _ := s.Get(key)
-			return wire.Bytes(value)
-		})
+		return g.awaitKeys(c, f.Call, keyRequest{name, []string{key}, true}, time.Now())
 	case proto.Wait:
 		keys := make([]string, len(m.Keys))
 		for i, key := range m.Keys {
 			keys[i] = string(key)
 		}
-		return l.attempt.awaitKeys(c, f.Call, name, keys, "keys", func() *wire.Blob { return nil })
+		return g.awaitKeys(c, f.Call, keyRequest{name, keys, false}, time.Now())
 	}
 	return nil
 }
 
-func (a *attempt) awaitKeys(c *client, call uint64, name proto.Space, keys []string, what string, body func() *wire.Blob) error {
+func (g *gang) awaitKeys(c *client, call uint64, request keyRequest, since time.Time) error {
+	keys := request.keys
 	if err := c.checkWait(call); err != nil {
 		return err
 	}
@@ -141,37 +147,84 @@ func (a *attempt) awaitKeys(c *client, call uint64, name proto.Space, keys []str
 	if c.waitBytes+bytes > maxWaitBytes {
 		return fmt.Errorf("the keys that this client waits for would take more than %d bytes", maxWaitBytes)
 	}
-	s, w := a.spaces[name], c.await(call, time.Now())
-	s.keyWaits[w] = keys
+	s, w := g.attempt.spaces[request.space], c.await(call, since)
+	s.keyWaits[w] = request
 	c.waitBytes += bytes
 	w.ended = func() {
 		delete(s.keyWaits, w)
 		c.waitBytes -= bytes
-		a.timeline.waitedInStore(w, name, what)
+		if c.Rank != job.Nobody {
+			c.gang.timeline.waitedInStore(w, request.space, map[bool]string{true: "a key", false: "keys"}[request.get])
+		}
 	}
-	cancel := s.Watch(keys, func() { w.answer(proto.OK{}, body()) })
+	cancel := s.Watch(keys, func() {
+		var body *wire.Blob
+		if request.get {
+			value, _ := s.Get(keys[0])
+			body = wire.Bytes(value)
+		}
+		w.answer(proto.OK{}, body)
+	})
 	w.withdraw = func() proto.Error {
 		cancel()
 		return proto.Error{Kind: proto.KindTimeout, Message: "nobody has set " + quoteKeys(s.Missing(keys))}
 	}
+	if g.finished {
+		g.failVisitors()
+	}
 	return nil
 }
 
-// countKeyWaits counts the waits in a framework's store too.
-func (a *attempt) countKeyWaits() int {
-	count := len(a.frameworkWaits())
-	for _, s := range a.spaces {
-		count += len(s.keyWaits)
+// eachKeyWait visits the waits of the gang's clients, in whichever role's store.
+func (g *gang) eachKeyWait(visit func(w *wait, owner *gang, in proto.Space)) {
+	for _, owner := range g.gangs {
+		for name, s := range owner.attempt.spaces {
+			for w := range s.keyWaits {
+				if w.client.gang == g {
+					visit(w, owner, name)
+				}
+			}
+		}
 	}
+}
+
+// countKeyWaits counts those in the gang's own stores, a framework's too.
+func (g *gang) countKeyWaits() int {
+	count := len(g.attempt.frameworkWaits())
+	g.eachKeyWait(func(_ *wait, owner *gang, _ proto.Space) {
+		if owner == g {
+			count++
+		}
+	})
 	return count
 }
 
-func (a *attempt) failKeyWaits(why proto.Error) {
-	for _, s := range a.spaces {
-		for w := range s.keyWaits {
-			w.withdraw()
-			w.answer(why, nil)
+func (w *wait) fail(why proto.Error) {
+	w.withdraw()
+	w.answer(why, nil)
+}
+
+func (g *gang) failKeyWaits(why proto.Error) {
+	g.eachKeyWait(func(w *wait, _ *gang, _ proto.Space) { w.fail(why) })
+}
+
+// carryKeyWaits has the clients of other roles wait on in the new attempt's store, where the key is yet to be set.
+func (g *gang) carryKeyWaits(last *attempt) {
+	for w, request := range last.spaces[proto.UserSpace].keyWaits {
+		w.withdraw()
+		w.end()
+		if err := g.awaitKeys(w.client, w.call, request, w.since); err != nil {
+			w.client.reply(w.call, proto.AsError(err))
 		}
+	}
+}
+
+// failVisitors ends the waits in the store of a gang that has finished.
+func (g *gang) failVisitors() {
+	s := g.attempt.spaces[proto.UserSpace]
+	for w, request := range s.keyWaits {
+		w.fail(proto.Error{Kind: proto.KindRankDied, Rank: job.Nobody, Message: fmt.Sprintf(
+			"role %s has finished, and nobody has set %s", g.role.Name, quoteKeys(s.Missing(request.keys)))})
 	}
 }
 

@@ -10,8 +10,8 @@ import (
 )
 
 // waits returns, by rank, the longest wait that the leader knows of by itself.
-func (a *attempt) waits() map[int]*status.Wait {
-	waits := map[int]*status.Wait{}
+func (g *gang) waits() map[int]*status.Wait {
+	a, waits := g.attempt, map[int]*status.Wait{}
 	note := func(rank int, w status.Wait, since time.Time) {
 		w.Seconds = status.Since(since)
 		if rank >= 0 && (waits[rank] == nil || waits[rank].Seconds < w.Seconds) {
@@ -33,12 +33,18 @@ func (a *attempt) waits() map[int]*status.Wait {
 				note(rank, w, arrivals[0].since)
 			}
 		}
-		if name != proto.LinksSpace { // the collective that needs the link speaks for itself
-			for w, keys := range s.keyWaits {
-				note(w.client.Rank, status.Wait{Kind: status.ForKey, What: quoteKeys(s.Missing(keys))}, w.since)
-			}
-		}
 	}
+	g.eachKeyWait(func(w *wait, owner *gang, in proto.Space) {
+		if in == proto.LinksSpace { // the collective that needs the link speaks for itself
+			return
+		}
+		s := owner.attempt.spaces[in]
+		what := quoteKeys(s.Missing(s.keyWaits[w].keys))
+		if owner != g {
+			what += " of role " + owner.role.Name
+		}
+		note(w.client.Rank, status.Wait{Kind: status.ForKey, What: what, Outside: owner != g}, w.since)
+	})
 	for c, w := range a.collectives {
 		note(c.Rank, status.Wait{Kind: status.InCollective, What: w.What, For: w.Ranks.String(), Missing: w.Ranks}, w.since)
 	}

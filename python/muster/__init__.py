@@ -2,7 +2,7 @@
 
 from muster._env import split_mpi_env
 from muster._errors import Error, RankDied, TaskError, Timeout
-from muster._job import barrier, heartbeat, init, rank, release, state, world_size
+from muster._job import barrier, heartbeat, init, rank, release, role, state, world_size
 
 TYPE_CHECKING = False  # importing typing would slow every worker's start
 if TYPE_CHECKING:
@@ -11,12 +11,14 @@ if TYPE_CHECKING:
     from muster._pool.stream import Stream
     from muster._recovery.catch_up import catch_up
     from muster._recovery.recoverable import recoverable
+    from muster._store import Store, store
 
 __all__ = [
     "Error",
     "Group",
     "Pool",
     "RankDied",
+    "Store",
     "Stream",
     "TaskError",
     "Timeout",
@@ -29,8 +31,10 @@ __all__ = [
     "rank",
     "recoverable",
     "release",
+    "role",
     "split_mpi_env",
     "state",
+    "store",
     "task_group",
     "world",
     "world_size",
@@ -39,6 +43,7 @@ __all__ = [
 # Names that are imported on first use, since most workers never need them.
 _LAZY = {"Pool": "muster._pool.pool", "Stream": "muster._pool.stream"}
 _LAZY |= dict.fromkeys(["Group", "group", "mesh", "task_group", "world"], "muster._group.group")
+_LAZY |= dict.fromkeys(["Store", "store"], "muster._store")
 _LAZY |= {"catch_up": "muster._recovery.catch_up", "recoverable": "muster._recovery.recoverable"}
 
 if not TYPE_CHECKING:

@@ -33,8 +33,10 @@ state: dict[Any, Any] = _State()
 class Membership:
     """This process's place in a job. A forked child inherits it, and makes a connection of its own."""
 
-    def __init__(self, socket: str, rank: int, size: int, attempt: int = 0, agent: Agent | None = None) -> None:
-        self.socket, self.rank, self.size, self.attempt = socket, rank, size, attempt
+    def __init__(
+        self, socket: str, role: str, rank: int, size: int, attempt: int = 0, agent: Agent | None = None
+    ) -> None:
+        self.socket, self.role, self.rank, self.size, self.attempt = socket, role, rank, size, attempt
         self._agent = agent
         self._connection = agent.connection if agent else None
         self._pid = os.getpid()
@@ -42,7 +44,7 @@ class Membership:
 
     def connect(self) -> Connection:
         connection = Connection.to(self.socket)
-        connection.request(hello(self.rank, self.attempt))
+        connection.request(hello(self.rank, self.attempt, self.role))
         return connection
 
     def request(self, header: bytes, timeout: float | None = None) -> None:
@@ -130,9 +132,8 @@ def _enclosing() -> Membership | None:
     env = os.environ
     if "MUSTER_RANK" not in env or not inside():
         return None
-    return Membership(
-        env["MUSTER_SOCKET"], int(env["MUSTER_RANK"]), int(env["MUSTER_SIZE"]), int(env["MUSTER_ATTEMPT"])
-    )
+    numbers = int(env["MUSTER_RANK"]), int(env["MUSTER_SIZE"]), int(env["MUSTER_ATTEMPT"])
+    return Membership(env["MUSTER_SOCKET"], env.get("MUSTER_ROLE", "default"), *numbers)
 
 
 def find_membership() -> Membership | None:
@@ -176,7 +177,7 @@ def init(rank: int | None = None, size: int | None = None, address: str | None =
     except BaseException:
         agent.stop()
         raise
-    _membership = Membership(place["Socket"], place["Rank"], place["Size"], agent=agent)
+    _membership = Membership(place["Socket"], place["Role"], place["Rank"], place["Size"], agent=agent)
 
 
 def release() -> None:
@@ -189,13 +190,18 @@ def release() -> None:
         leaving.leave()
 
 
+def role() -> str:
+    """The name of this rank's role, which is "default" in a job without `--role`."""
+    return membership().role
+
+
 def rank() -> int:
-    """This process's number in the job, from 0."""
+    """This process's number in its role, from 0."""
     return membership().rank
 
 
 def world_size() -> int:
-    """The number of ranks in the job."""
+    """The number of ranks in this rank's role."""
     return membership().size
 
 

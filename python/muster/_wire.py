@@ -88,9 +88,9 @@ def message(name: str, **fields: object) -> bytes:
     return f"{name} {json.dumps(fields)}".encode() if fields else name.encode()
 
 
-def hello(rank: int = NOBODY, attempt: int = 0) -> bytes:
+def hello(rank: int = NOBODY, attempt: int = 0, role: str | None = None) -> bytes:
     """A client's first request, whose reply is its place in the job."""
-    return message("Hello", Version=VERSION, Rank=rank, Attempt=attempt)
+    return message("Hello", Version=VERSION, Role=role, Rank=rank, Attempt=attempt)
 
 
 def locked(lock: _thread.RLock, action: Callable[..., T], *args: object) -> T:

@@ -47,18 +47,22 @@ func newBatch(pool bool) batch {
 	return b
 }
 
-func (p *Proxy) hold(request proto.Batched) {
-	b := &p.batch
+func (g *gang) hold(request proto.Batched) {
+	b := &g.batch
 	b.held, b.heldAt, b.clients[request.Client] = append(b.held, request), append(b.heldAt, time.Now()), true
 	if len(b.held) == maxBatch || b.holdTime == 0 {
-		p.flush()
+		g.flush()
 	} else if b.timer == nil {
-		b.timer = time.AfterFunc(b.holdTime, p.Flush)
+		b.timer = time.AfterFunc(b.holdTime, func() {
+			g.mu.Lock()
+			defer g.mu.Unlock()
+			g.flush()
+		})
 	}
 }
 
-func (p *Proxy) flush() {
-	b := &p.batch
+func (g *gang) flush() {
+	b := &g.batch
 	if b.timer != nil {
 		b.timer.Stop()
 		b.timer = nil
@@ -73,17 +77,17 @@ func (p *Proxy) flush() {
 			b.sent++
 		}
 	}
-	p.toLeader(wire.Frame{Message: proto.Batch{Requests: b.held}})
+	g.toLeader(wire.Frame{Message: proto.Batch{Requests: b.held}})
 	b.held, b.heldAt = nil, b.heldAt[:0]
 	clear(b.clients)
 }
 
 // forward sends a frame by itself, after what its client has asked before.
-func (p *Proxy) forward(f wire.Frame) {
-	if p.batch.clients[f.Client] {
-		p.flush()
+func (g *gang) forward(f wire.Frame) {
+	if g.batch.clients[f.Client] {
+		g.flush()
 	}
-	p.toLeader(f)
+	g.toLeader(f)
 }
 
 // unanswered reports whether a call is in use. The leader refuses a request that repeats one.
@@ -93,25 +97,25 @@ func (b *batch) unanswered(call proto.Call) bool {
 	return writes || arrives
 }
 
-func (p *Proxy) write(f wire.Frame, set proto.Set) {
-	p.invalidate(cacheKey{set.Space, string(set.Key)})
-	b := &p.batch
+func (g *gang) write(f wire.Frame, set proto.Set) {
+	g.invalidate(cacheKey{set.Space, string(set.Key)})
+	b := &g.batch
 	if f.Body.Len()+int64(len(set.Key)+len(set.Space)) > maxValue || f.Body.Files() != nil || b.unanswered(callOf(f)) {
-		p.forward(f)
+		g.forward(f)
 		return
 	}
 	value, _ := f.Body.Read() // only a file could fail
 	b.writes[callOf(f)] = false
-	p.hold(proto.Batched{Call: callOf(f), Set: &set, Value: value})
+	g.hold(proto.Batched{Call: callOf(f), Set: &set, Value: value})
 	if b.sent == 0 {
-		p.flush()
+		g.flush()
 	}
 }
 
-func (p *Proxy) arrive(f wire.Frame, barrier proto.Barrier, rank int) {
-	b := &p.batch
+func (g *gang) arrive(f wire.Frame, barrier proto.Barrier, rank int) {
+	b := &g.batch
 	if len(barrier.Space) > maxValue || b.unanswered(callOf(f)) {
-		p.forward(f)
+		g.forward(f)
 		return
 	}
 	if b.arrived[barrier.Space] == nil {
@@ -119,22 +123,22 @@ func (p *Proxy) arrive(f wire.Frame, barrier proto.Barrier, rank int) {
 	}
 	b.arrivals[callOf(f)] = arrival{barrier.Space, rank}
 	b.arrived[barrier.Space][rank]++
-	p.hold(proto.Batched{Call: callOf(f), Barrier: &barrier})
-	if len(b.arrived[barrier.Space]) == p.view.Count {
-		p.flush()
+	g.hold(proto.Batched{Call: callOf(f), Barrier: &barrier})
+	if len(b.arrived[barrier.Space]) == g.view.Count {
+		g.flush()
 	}
 }
 
 // answered forgets a call, and sends the writes that have waited for it.
-func (p *Proxy) answered(call proto.Call) {
-	b := &p.batch
+func (g *gang) answered(call proto.Call) {
+	b := &g.batch
 	if sent, known := b.writes[call]; known {
 		delete(b.writes, call)
 		if sent {
 			b.sent--
 		}
 		if b.sent == 0 && len(b.writes) > 0 {
-			p.flush()
+			g.flush()
 		}
 	}
 	if a, known := b.arrivals[call]; known {
@@ -146,16 +150,16 @@ func (p *Proxy) answered(call proto.Call) {
 		}
 		if len(ranks) == 0 {
 			delete(b.arrived, a.space)
-			p.barrierPassed(a.space)
+			g.barrierPassed(a.space)
 		}
 	}
 }
 
 // dropCalls forgets the arrivals of a client that has gone, and reports whether it had any. Its writes are answered.
-func (p *Proxy) dropCalls(client uint32) (waiting bool) {
-	for call := range p.batch.arrivals {
+func (g *gang) dropCalls(client uint32) (waiting bool) {
+	for call := range g.batch.arrivals {
 		if call.Client == client {
-			p.answered(call)
+			g.answered(call)
 			waiting = true
 		}
 	}

@@ -26,37 +26,37 @@ type entry struct {
 	sharing []wire.Frame // those that wait for its reply
 }
 
-func (p *Proxy) read(f wire.Frame) {
+func (g *gang) read(f wire.Frame) {
 	key := peersKey
 	get, isGet := f.Message.(proto.Get)
 	if isGet {
 		key = cacheKey{get.Space, string(get.Key)}
 	}
-	e := p.cache[key]
+	e := g.cache[key]
 	f.Body = nil
 	switch {
-	case isGet && get.Space != proto.LinksSpace && get.Space != proto.PMISpace, p.fetches[callOf(f)] != nil:
-		p.forward(f)
+	case isGet && get.Space != proto.LinksSpace && get.Space != proto.PMISpace, g.fetches[callOf(f)] != nil:
+		g.forward(f)
 	case e == nil:
 		e = &entry{key: key, first: f}
-		p.cache[key], p.fetches[callOf(f)] = e, e
-		p.forward(f)
+		g.cache[key], g.fetches[callOf(f)] = e, e
+		g.forward(f)
 	case e.reply != nil:
-		p.toClient(wire.Frame{Message: e.reply.Message, Body: e.reply.Body, Client: f.Client, Call: f.Call})
+		g.toClient(wire.Frame{Message: e.reply.Message, Body: e.reply.Body, Client: f.Client, Call: f.Call})
 	case isGet && get.Now != e.first.Message.(proto.Get).Now: // only one of the two would wait
-		p.forward(f)
+		g.forward(f)
 	default:
 		e.sharing = append(e.sharing, f)
 	}
 }
 
 // fetched shares a reply, if it is one that others wait for.
-func (p *Proxy) fetched(reply wire.Frame) {
-	e := p.fetches[callOf(reply)]
+func (g *gang) fetched(reply wire.Frame) {
+	e := g.fetches[callOf(reply)]
 	if e == nil {
 		return
 	}
-	delete(p.fetches, callOf(reply))
+	delete(g.fetches, callOf(reply))
 	value, err := reply.Body.Read()
 	switch reply.Message.(type) {
 	case proto.OK, proto.Peers:
@@ -66,24 +66,24 @@ func (p *Proxy) fetched(reply wire.Frame) {
 	}
 	sharing := e.sharing
 	e.sharing = nil
-	if e.reply == nil && p.cache[e.key] == e {
-		delete(p.cache, e.key)
+	if e.reply == nil && g.cache[e.key] == e {
+		delete(g.cache, e.key)
 	}
 	for _, f := range sharing {
 		if e.reply == nil { // an error may be the first request's own, so each gets its own answer
-			p.forward(f)
+			g.forward(f)
 		} else {
-			p.read(f)
+			g.read(f)
 		}
 	}
 }
 
 // stopSharing sends the chosen requests to the leader after all, which knows what to say when they are cancelled.
-func (p *Proxy) stopSharing(choose func(wire.Frame) bool) {
-	for _, e := range p.fetches {
+func (g *gang) stopSharing(choose func(wire.Frame) bool) {
+	for _, e := range g.fetches {
 		for _, f := range e.sharing {
 			if choose(f) {
-				p.forward(f)
+				g.forward(f)
 			}
 		}
 		e.sharing = slices.DeleteFunc(e.sharing, choose)
@@ -91,20 +91,20 @@ func (p *Proxy) stopSharing(choose func(wire.Frame) bool) {
 }
 
 // dropReads forgets the reads of a client that has gone. Those that shared one ask for themselves.
-func (p *Proxy) dropReads(client uint32) {
-	for call, e := range p.fetches {
+func (g *gang) dropReads(client uint32) {
+	for call, e := range g.fetches {
 		e.sharing = slices.DeleteFunc(e.sharing, func(f wire.Frame) bool { return f.Client == client })
 		if call.Client == client {
-			p.fetched(wire.Frame{Message: proto.Error{}, Client: client, Call: call.Number})
+			g.fetched(wire.Frame{Message: proto.Error{}, Client: client, Call: call.Number})
 		}
 	}
 }
 
 // invalidate leaves a fetch that is under way to be shared by those who have asked, but by nobody later.
-func (p *Proxy) invalidate(key cacheKey) { delete(p.cache, key) }
+func (g *gang) invalidate(key cacheKey) { delete(g.cache, key) }
 
-func (p *Proxy) barrierPassed(space proto.Space) {
+func (g *gang) barrierPassed(space proto.Space) {
 	if space == proto.PMISpace {
-		maps.DeleteFunc(p.cache, func(key cacheKey, _ *entry) bool { return key.space == space })
+		maps.DeleteFunc(g.cache, func(key cacheKey, _ *entry) bool { return key.space == space })
 	}
 }

@@ -35,7 +35,7 @@ func withProxy(t *testing.T, play func(*bench)) {
 			}
 		}
 		b.Proxy = New(into(&b.toLeader), into(&b.toClient))
-		b.SetView(job.LocalView{Size: 2 * ranks, Share: job.Share{Count: ranks}, Incarnations: make([]int, ranks)}, false)
+		b.SetView(job.LocalView{Role: job.GangName, Size: 2 * ranks, Share: job.Share{Count: ranks}, Incarnations: make([]int, ranks)}, false)
 		for rank := range ranks {
 			b.ask(rank, 1, proto.Hello{Version: wire.Version, Rank: rank})
 		}
@@ -107,7 +107,7 @@ func TestTheLeaderHearsOfAPartialBarrierWhenItMatters(t *testing.T) {
 		"[Barrier>1] Cancel>1": func(b *bench) { b.ask(0, 2, proto.Cancel{}) },
 		"[Barrier>1 Detach>1]": func(b *bench) { b.ask(0, 0, proto.Detach{}) },
 		"[Barrier>1] [Barrier>2]": func(b *bench) {
-			b.FromLeader(wire.Frame{Message: proto.Flush{}})
+			b.FromLeader(wire.Frame{Message: proto.Flush{Role: job.GangName}})
 			b.ask(1, 2, proto.Barrier{})
 		},
 	} {
@@ -187,16 +187,16 @@ func TestPMIsKeysAreFetchedAgainAfterItsBarrier(t *testing.T) {
 func TestWatchersShareOneSubscription(t *testing.T) {
 	withProxy(t, func(b *bench) {
 		b.ask(0, 2, proto.Watch{})
-		b.FromLeader(wire.Frame{Message: proto.Left{Ranks: []proto.Error{{Rank: 7}}}})
+		b.FromLeader(wire.Frame{Message: proto.Left{Role: job.GangName, Ranks: []proto.Error{{Rank: 7}}}})
 		b.ask(1, 2, proto.Watch{})
-		b.FromLeader(wire.Frame{Message: proto.AbortTask{Ranks: job.RankSet{1}}})
+		b.FromLeader(wire.Frame{Message: proto.AbortTask{Role: job.GangName, Ranks: job.RankSet{1}}})
 		b.expect("Watch>0", "OK>1 Left>1 Left>2 OK>2 TaskOver>2")
 	})
 }
 
 func TestARankOfAnEarlierAttemptIsLeftToTheLeader(t *testing.T) {
 	withProxy(t, func(b *bench) {
-		b.SetView(job.LocalView{Attempt: 1, Share: job.Share{Count: 1}, Incarnations: []int{1}}, false)
+		b.SetView(job.LocalView{Role: job.GangName, Attempt: 1, Share: job.Share{Count: 1}, Incarnations: []int{1}}, false)
 		b.ask(0, 2, proto.Barrier{})
 		b.ask(8, 1, proto.Hello{Version: wire.Version})
 		b.expect("Barrier>1 Hello>9", "")

@@ -66,16 +66,16 @@ func Find(ctx context.Context) (*World, error) {
 }
 
 // Attach joins, as this rank, the job whose agent listens on socket. env stands in for the environment.
-func Attach(ctx context.Context, socket string, rank, attempt int, env map[string]string) (*World, error) {
+func Attach(ctx context.Context, socket string, self job.Process, env map[string]string) (*World, error) {
 	// Go's runtime aborts the process if its poller, which the first socket starts, cannot get descriptors.
 	if !collective.ReserveDescriptors(4) {
-		return nil, fmt.Errorf("opening rank %d for collectives: %w", rank, syscall.EMFILE)
+		return nil, fmt.Errorf("opening rank %d for collectives: %w", self.Rank, syscall.EMFILE)
 	}
 	link, err := client.DialLink(ctx, socket)
 	if err != nil {
 		return nil, err
 	}
-	session, place, err := client.Greet(ctx, link, rank, attempt)
+	session, place, err := client.Greet(ctx, link, self)
 	if err != nil {
 		return nil, err
 	}
@@ -88,7 +88,7 @@ func Host(ctx context.Context, order launch.Order) (*World, error) {
 	w := &World{getenv: os.Getenv}
 	ours, theirs := wire.Pipe()
 	w.helpers.Go(func() { launch.Join(ctx, order, theirs) })
-	session, place, err := client.Greet(ctx, ours, job.Nobody, 0)
+	session, place, err := client.Greet(ctx, ours, client.NoRank)
 	if err == nil {
 		// Otherwise rank 0 could leave, and take the meeting point along, before the last rank has its place.
 		if err = (client.Store{Session: session, Space: proto.LinksSpace}).Barrier(ctx); err != nil {

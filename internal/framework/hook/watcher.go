@@ -22,6 +22,7 @@ func (f Folder) Listen() (net.Listener, error) {
 
 // News is what a watcher says twice a second, and when it is asked.
 type News struct {
+	Role              string
 	Rank, PID, Thread int
 	Waiting           float64  // seconds in the present collective
 	Idle              *float64 // seconds since it finished one, if it has

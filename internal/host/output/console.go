@@ -128,13 +128,13 @@ func (s *Sink) Plain() *Writer { return &Writer{sink: s} }
 // Named returns a writer whose lines begin with a name in brackets.
 func (s *Sink) Named(name string) *Writer { return &Writer{sink: s, label: "[" + name + "] "} }
 
-// Labelled returns the writer of a rank.
-func (s *Sink) Labelled(rank int) *Writer {
+// Labelled is Named, in the colour of a rank.
+func (s *Sink) Labelled(name string, rank int) *Writer {
 	if !s.colour {
-		return s.Named(fmt.Sprint(rank))
+		return s.Named(name)
 	}
 	palette := [...]int{36, 33, 32, 35, 34, 96, 93, 92, 95, 94} // no red, which would look like an error
-	return &Writer{sink: s, label: fmt.Sprintf("\x1b[%dm[%d]\x1b[0m ", palette[rank%len(palette)], rank)}
+	return &Writer{sink: s, label: fmt.Sprintf("\x1b[%dm[%s]\x1b[0m ", palette[rank%len(palette)], name)}
 }
 
 // Write relays what another console has written: text that is in lines already, or nothing for ReleaseLine.

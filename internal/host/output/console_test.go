@@ -36,7 +36,7 @@ func TestUnfinishedLines(t *testing.T) {
 		synctest.Test(t, func(t *testing.T) {
 			var out strings.Builder
 			console := NewConsole(&out, &out, Traits{Same: true}, nil)
-			ranks := []*Writer{console.Out.Labelled(0), console.Err.Labelled(1)}
+			ranks := []*Writer{console.Out.Labelled("0", 0), console.Err.Labelled("1", 1)}
 			var writers sync.WaitGroup
 			for _, w := range c.writes {
 				writers.Go(func() { time.Sleep(w.at); ranks[w.rank].Write([]byte(w.text)) })

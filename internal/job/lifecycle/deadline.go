@@ -1,6 +1,7 @@
 package lifecycle
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 	"time"
@@ -15,7 +16,7 @@ func (m *Machine) Deadline() time.Time {
 		all = append(all, p.stoppedBy, p.majorityBy)
 	}
 	for _, r := range m.roles {
-		all = append(all, r.readyBy, r.settleBy, r.inspectBy, r.explainBy, r.backBy, r.drainBy, r.killAt, r.giveUpAt)
+		all = append(all, r.readyBy, r.settleBy, r.causeBy, r.inspectBy, r.explainBy, r.backBy, r.drainBy, r.killAt, r.giveUpAt)
 	}
 	all = slices.DeleteFunc(all, time.Time.IsZero)
 	if len(all) == 0 || m.stage == ended {
@@ -50,7 +51,7 @@ func (m *Machine) tick() {
 		m.gaveUpReplacing()
 	}
 	if m.expire(&m.joinBy) {
-		v := job.Failure(job.ExitTimeout, fmt.Errorf("gave up after %s: %s", m.spec.StartTimeout, m.Awaited()))
+		v := job.Failure(job.ExitTimeout, fmt.Errorf("gave up after %s: %s", m.spec.StartTimeout, m.Awaited(m.gangs[0].Name)))
 		v.Missing = m.Absent()
 		m.decide(v)
 	}
@@ -66,6 +67,7 @@ func (m *Machine) tick() {
 	}
 	for _, r := range m.roles {
 		m.expire(&r.settleBy)
+		m.expire(&r.causeBy)
 		m.expire(&r.inspectBy)
 		if m.expire(&r.drainBy) {
 			r.stopDraining()
@@ -91,11 +93,14 @@ func (m *Machine) tick() {
 
 // abandon ends the job although some of a role's processes will not die.
 func (m *Machine) abandon(r *role) {
-	if m.gang.cause != nil {
-		m.decide(*m.gang.cause)
+	gang := m.gangs[0]
+	if r.IsGang() {
+		gang = r
+	} else if r.Kind == job.Sidecar {
+		gang = m.role(r.Serves)
 	}
-	m.decide(m.gang.evidence.Verdict())
-	who := r.evidence.Running().Named()
+	m.decide(*cmp.Or(gang.cause, new(gang.verdict())))
+	who := r.evidence.Running().NamedIn(r.Name)
 	if !r.IsGang() {
 		who = r.view.Process(job.Nobody).Name()
 	}

@@ -47,7 +47,7 @@ func (m *Machine) handle(event job.Event) {
 		m.lostOutput = e.Message
 		m.do(job.Notice{Lines: []string{e.Message}})
 	case job.Hung:
-		m.hung(m.role(e.Role), e.Verdict)
+		m.hung(m.role(e.Role), e.Verdict.Of(e.Role))
 	case job.Opened:
 		m.opened(m.role(e.Role))
 	case job.Ready:
@@ -74,7 +74,7 @@ func (m *Machine) handle(event job.Event) {
 }
 
 func (m *Machine) exited(exit job.Exit) {
-	if m.gang.Kind == job.External {
+	if m.external() {
 		m.left(exit)
 		return
 	}
@@ -83,7 +83,7 @@ func (m *Machine) exited(exit job.Exit) {
 		return
 	}
 	if r.Kind == job.Sidecar && exit.Failed() && !exit.Stopped { // that is the gang's failure
-		r = m.gang
+		r = m.role(r.Serves)
 		r.evidence.Add(exit, m.now)
 	}
 	if exit.Unfinalized {
@@ -91,7 +91,7 @@ func (m *Machine) exited(exit job.Exit) {
 	}
 	switch {
 	case r.outlives(exit):
-		m.workerDied(r, diagnose.Death(exit))
+		m.workerDied(r, diagnose.Death(exit).Of(r.Name))
 	case r.phase == recovering:
 		m.diedInRecovery(r, exit)
 	case r.IsGang() && r.phase == running:
@@ -101,7 +101,7 @@ func (m *Machine) exited(exit job.Exit) {
 
 func (m *Machine) rankExited(r *role, exit job.Exit) {
 	r.calls.forget(exit.Rank)
-	serves := r.Kind == job.Workers || m.driven() && m.shutdownBy.IsZero()
+	serves := r.Kind == job.Workers || m.servesDriver(r) && m.shutdownBy.IsZero()
 	desertsMPI := exit.Unfinalized && !exit.Failed() && r.evidence.Live() > 0 // its peers would wait for ever
 	if serves || desertsMPI {
 		r.evidence.Need(exit.Process)
@@ -125,8 +125,8 @@ func (m *Machine) noteExit(r *role, exit *job.Exit) bool {
 func (m *Machine) left(exit job.Exit) {
 	if m.stage == joining { // it may come again
 		delete(m.nodes, exit.Rank)
-	} else if m.gang.view.Has(exit.Process) {
-		m.noteExit(m.gang, &exit)
+	} else if r := m.member(exit.Process); r != nil {
+		m.noteExit(r, &exit)
 	}
 	if exit.Rank == 0 {
 		m.decide(job.Verdict{Reason: job.ReasonOK, Culprit: &job.Exit{}, Lines: []string{"lost rank 0, which hosted the meeting point and has left"}})
@@ -143,7 +143,7 @@ func (m *Machine) cleared(e job.Cleared) {
 	for _, exit := range e.Exits {
 		r.evidence.Amend(exit, m.now)
 		if r.Kind == job.Sidecar {
-			m.gang.evidence.Amend(exit, m.now)
+			m.role(r.Serves).evidence.Amend(exit, m.now)
 		}
 	}
 }
@@ -153,7 +153,7 @@ func (m *Machine) hung(r *role, v job.Verdict) {
 		return
 	}
 	m.do(job.Notice{Lines: v.Stacks})
-	if r.Kind == job.Workers || m.driven() {
+	if r.Kind == job.Workers || m.servesDriver(r) {
 		m.fail(v)
 		return
 	}
@@ -175,8 +175,8 @@ func (m *Machine) fail(v job.Verdict) {
 		m.decide(v)
 	}
 	m.finalize()
-	if m.gang.Kind == job.Workers {
-		m.do(job.Broken{Role: m.gang.Name, Cause: v})
+	for _, r := range m.pools() {
+		m.do(job.Broken{Role: r.Name, Cause: v})
 	}
 	for _, r := range slices.Backward(m.roles) {
 		// One that has failed is on its way, and its culprit may yet end with a status of its own.

@@ -5,6 +5,7 @@ import (
 	"log/slog"
 	"slices"
 	"sort"
+	"strings"
 	"time"
 
 	"github.com/muster/muster/internal/job"
@@ -54,11 +55,15 @@ func (m *Machine) lossWindow(e job.Lost) time.Duration {
 
 // Succession is what the agents need in order to go on without this leader. It is zero if they must not.
 func (m *Machine) Succession() job.Succession {
-	r := m.gang
-	if !m.spec.FailsOver() || m.stage != begun || m.ending() || r.view.Attempt < 0 || !r.hasBudget() && r.phase != idle {
+	cannot := func(r *role) bool { return r.view.Attempt < 0 || !r.hasBudget() && r.phase != idle }
+	if !m.spec.FailsOver() || m.stage != begun || m.ending() || slices.ContainsFunc(m.gangs, cannot) {
 		return job.Succession{}
 	}
-	return job.Succession{Term: m.term + 1, Size: m.quorum.size(), Losses: len(m.quorum.losses), Attempt: max(r.view.Attempt, r.target), Free: r.free}
+	next := job.Succession{Term: m.term + 1, Size: m.quorum.size(), Losses: len(m.quorum.losses), Gangs: map[string]job.Standing{}}
+	for _, r := range m.gangs {
+		next.Gangs[r.Name] = job.Standing{Attempt: max(r.view.Attempt, r.target), Free: r.free, Finished: r.finished}
+	}
+	return next
 }
 
 // predecessor is the leader that was lost, until its successor's job has begun.
@@ -75,7 +80,11 @@ func Succeed(spec job.Spec, log *slog.Logger, now time.Time, from job.Succession
 	m := New(spec, log, now)
 	m.term, m.predecessor = from.Term, &predecessor{from, cause, exited, now.Add(spec.StopTime()), now.Add(2 * spec.StopTime())}
 	m.joinBy = m.predecessor.majorityBy.Add(spec.ReplaceTimeout)
-	m.gang.view.Attempt, m.gang.target, m.gang.free = from.Attempt, from.Attempt, from.Free
+	for _, r := range m.gangs {
+		standing := from.Gangs[r.Name]
+		r.view.Attempt, r.target, r.recorded, r.free = standing.Attempt, standing.Attempt, standing.Attempt, standing.Free
+		r.finished, r.wanted = standing.Finished, !standing.Finished
+	}
 	return m
 }
 
@@ -101,8 +110,15 @@ func (m *Machine) advanceSuccession() {
 	case majority && len(m.nodes) >= m.enoughNodes() && (p.stoppedBy.IsZero() || everybody && p.exited):
 		m.predecessor = nil
 		m.becomeBegun()
-		m.do(job.Notice{Lines: append(slices.Clip(p.cause.Lines), fmt.Sprintf("%s leads now, as node 0; restarting (%d of %d)",
-			m.nodes[0].Host, m.gang.spent()+1, m.gang.MaxRestarts))})
+		var restarts []string
+		for _, r := range m.gangs {
+			if r.finished {
+				m.do(job.Finished{Role: r.Name})
+			} else {
+				restarts = append(restarts, job.About(r.Name, fmt.Sprintf("restarting (%d of %d)", r.spent()+1, r.MaxRestarts)))
+			}
+		}
+		m.do(job.Notice{Lines: append(slices.Clip(p.cause.Lines), m.nodes[0].Host+" leads now, as node 0; "+strings.Join(restarts, "; "))})
 	}
 }
 

@@ -8,7 +8,6 @@ package lifecycle
 import (
 	"fmt"
 	"log/slog"
-	"maps"
 	"slices"
 	"syscall"
 	"time"
@@ -37,12 +36,10 @@ type Machine struct {
 	nodes map[int]*node
 	plan  job.Plan
 	roles []*role
-	gang  *role
+	gangs []*role // the first of the roles
 
 	vacancies map[int]job.Verdict // why, by the number of the share
 	news      []string            // of shares that have moved, for when processes start there
-	blamed    job.Node            // that had the latest culprit
-	blames    int                 // and how many in a row
 
 	newNodes bool // some may not know that they are spares
 
@@ -68,10 +65,14 @@ func New(spec job.Spec, log *slog.Logger, now time.Time) *Machine {
 		spec: spec, log: log, stage: joining, joinBy: now.Add(spec.StartTimeout),
 		term: 1, nodes: map[int]*node{}, vacancies: map[int]job.Verdict{}, signalled: map[syscall.Signal]time.Time{},
 	}
-	for _, r := range spec.Roles {
-		m.roles = append(m.roles, newRole(r))
+	first := 0
+	for _, described := range spec.Roles {
+		r := newRole(described, first)
+		m.roles, first = append(m.roles, r), first+r.Ranks
+		if r.IsGang() {
+			m.gangs = append(m.gangs, r)
+		}
 	}
-	m.gang = m.roles[0]
 	return m
 }
 
@@ -115,7 +116,7 @@ func (m *Machine) advance() {
 		}
 		busy := slices.ContainsFunc(m.roles, func(r *role) bool { return r.phase != idle || r.wanted && !m.ending() })
 		m.standBy()
-		awaitsClients := m.gang.Kind == job.Workers && !m.ending()
+		awaitsClients := len(m.pools()) > 0 && !m.ending()
 		if !m.changed && !busy && !awaitsClients {
 			m.becomeEnded()
 		}
@@ -141,7 +142,17 @@ func (m *Machine) becomeEnded() {
 		v = job.Failure(job.ExitInternal, fmt.Errorf("the job succeeded, but some of its output is lost: %s", m.lostOutput))
 	}
 	v.Term = m.term
-	v.Attempt, v.Ranks = m.gang.view.Attempt, m.gang.evidence.Exits()
+	for _, r := range m.gangs {
+		if len(m.gangs) == 1 || r.Name == v.Role {
+			v.Role, v.Attempt = r.Name, r.view.Attempt
+		}
+		if len(m.gangs) > 1 && r.recorded < r.view.Attempt { // a sole gang's last attempt has the job's verdict
+			last := v
+			last.Role, last.Ranks = r.Name, nil
+			m.record(r, last)
+		}
+		v.Ranks = append(v.Ranks, r.evidence.Exits()...)
+	}
 	m.stage = ended
 	m.log.Debug("job", "stage", m.stage)
 	m.do(job.End{Verdict: v})
@@ -164,6 +175,18 @@ func (m *Machine) ending() bool { return m.outcome != nil || m.final }
 // active returns the roles of a kind that have processes, or leftovers of them.
 func (m *Machine) active(kind job.Kind) []*role {
 	return slices.DeleteFunc(slices.Clone(m.roles), func(r *role) bool { return r.Kind != kind || r.phase == idle })
+}
+
+func (m *Machine) pools() []*role {
+	return slices.DeleteFunc(slices.Clone(m.gangs), func(r *role) bool { return r.Kind != job.Workers })
+}
+
+// external reports whether the ranks exist already. Such a job has one gang.
+func (m *Machine) external() bool { return m.gangs[0].Kind == job.External }
+
+// draining reports whether a pool has tasks to finish, which may need any other gang.
+func (m *Machine) draining() bool {
+	return slices.ContainsFunc(m.gangs, func(r *role) bool { return r.draining })
 }
 
 func (m *Machine) driven() bool {
@@ -194,40 +217,44 @@ func (m *Machine) NodeOf(p job.Process) (node int, member bool) {
 	return 0, false
 }
 
-// Running reports whether the ranks have started, and nothing has begun to end them.
-func (m *Machine) Running() bool { return m.stage == begun && m.gang.phase == running }
+// Running reports whether a gang's ranks have started, and nothing has begun to end them.
+func (m *Machine) Running(gang string) bool { return m.stage == begun && m.role(gang).phase == running }
+
+// Begun reports whether the job has all the agents that it needs.
+func (m *Machine) Begun() bool { return m.stage != joining }
 
 // Absent lists the nodes that have not joined.
 func (m *Machine) Absent() job.RankSet {
 	return job.RanksWhere(m.spec.Nodes, func(index int) bool { _, here := m.nodes[index]; return !here })
 }
 
-func (m *Machine) checking() job.RankSet {
-	return job.RanksWhere(m.spec.Nodes, func(index int) bool { return m.nodes[index] != nil && m.nodes[index].check == checking })
+func (m *Machine) checking(r *role) job.RankSet {
+	return job.RanksWhere(m.spec.Nodes, func(index int) bool { return m.nodes[index] != nil && m.nodes[index].checks[r] == checking })
 }
 
-// Awaited says what the job is waiting for in order to start, or nothing once it has.
-func (m *Machine) Awaited() string {
+// Awaited says what a gang is waiting for in order to start, or nothing once it has.
+func (m *Machine) Awaited(gang string) string {
+	r := m.role(gang)
+	vacant, hasVacancy := r.plan.On(job.NoNode)
 	switch {
 	case m.predecessor != nil:
 		return fmt.Sprintf("the leader is lost; %d of %d nodes follow the new one", m.survivors(), m.predecessor.Size)
-	case len(m.vacancies) > 0:
-		ranks := m.plan.Shares[slices.Min(slices.Collect(maps.Keys(m.vacancies)))].Ranks()
-		return "no agent has come for " + ranks.Named()
-	case m.spec.Check != "" && len(m.checking()) > 0:
-		return fmt.Sprintf("the check still runs on %s%s", m.checking().Agree("node ", "nodes "), m.checking())
+	case hasVacancy && !r.finished:
+		return "no agent has come for " + vacant.Ranks().Named()
+	case m.spec.Check != "" && len(m.checking(r)) > 0:
+		return fmt.Sprintf("the check still runs on %s%s", m.checking(r).Agree("node ", "nodes "), m.checking(r))
 	case m.stage == joining:
 		absent := m.Absent()
 		who := absent.Agree("node ", "nodes ") + absent.String()
-		if m.gang.Kind == job.External {
+		if m.external() {
 			who = absent.Named()
 		}
 		return fmt.Sprintf("%s of %d %s not joined", who, m.spec.Nodes, absent.Agree("has", "have"))
-	case m.gang.phase == recovering && m.gang.Kind == job.Program:
-		late := m.gang.at(outside, inside, raising, starting, doomed)
+	case r.phase == recovering && r.Kind == job.Program:
+		late := r.at(outside, inside, raising, starting, doomed)
 		return fmt.Sprintf("%s %s not come to the recoverable function", late.Named(), late.Agree("has", "have"))
-	case m.gang.stoppable() && m.gang.phase != settling && len(m.gang.unready) > 0:
-		unready := m.gang.unreadyRanks()
+	case r.stoppable() && r.phase != settling && len(r.unready) > 0:
+		unready := r.unreadyRanks()
 		return fmt.Sprintf("%s %s still starting", unready.Named(), unready.Agree("is", "are"))
 	}
 	return ""

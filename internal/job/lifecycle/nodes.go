@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+	"strings"
 	"syscall"
 	"time"
 
@@ -24,9 +25,9 @@ const (
 // node is all that is known of an agent that has joined, and is not lost.
 type node struct {
 	job.Node
-	check   checkState
-	retired bool // it gets no ranks again
-	standby bool // it has been told that it is a spare
+	checks  map[*role]checkState // one run serves all the gangs that wait for it
+	retired bool                 // it gets no ranks again
+	standby bool                 // it has been told that it is a spare
 }
 
 type checkState int
@@ -34,11 +35,20 @@ type checkState int
 const (
 	unchecked checkState = iota
 	checking
-	passed // since processes last started there
+	passed // since the gang's processes last started there
 )
 
+func (n *node) awaitingCheck() (gangs []*role) {
+	for r, state := range n.checks {
+		if state == checking {
+			gangs = append(gangs, r)
+		}
+	}
+	return gangs
+}
+
 func (m *Machine) joined(n job.Node) {
-	m.nodes[n.Index], m.newNodes = &node{Node: n}, true
+	m.nodes[n.Index], m.newNodes = &node{Node: n, checks: map[*role]checkState{}}, true
 	if len(m.nodes) > m.quorum.size() && m.stage == begun {
 		m.quorum.grow(m.now, len(m.nodes))
 	}
@@ -108,6 +118,27 @@ func (m *Machine) planIsWhole() bool {
 func (m *Machine) setPlan(plan job.Plan) {
 	m.plan = plan
 	m.do(job.Planned{Plan: plan})
+	for _, r := range m.gangs {
+		part := plan
+		if len(m.gangs) > 1 {
+			part = plan.Part(r.first, r.Ranks)
+		}
+		if r.plan.Hosts == 1 && part.Hosts > 1 {
+			r.obstacle = nowSpansMore
+		}
+		r.plan = part
+		m.do(job.Planned{Role: r.Name, Plan: part})
+	}
+}
+
+const nowSpansMore = "the ranks were set up for one machine, and now span more"
+
+// gangsOn lists the gangs that have a share on a node, and still need it.
+func (m *Machine) gangsOn(index int) []*role {
+	return slices.DeleteFunc(slices.Clone(m.gangs), func(r *role) bool {
+		_, has := r.plan.On(index)
+		return !has || r.finished
+	})
 }
 
 // shareOn returns the number of a node's share, or -1.
@@ -165,11 +196,18 @@ func (m *Machine) fillVacancies() {
 		}
 		delete(m.vacancies, at)
 		plan := m.plan.Moving(at, spare.Node)
-		if m.plan.Hosts == 1 && plan.Hosts > 1 {
-			m.gang.obstacle = "the ranks were set up for one machine, and now span more"
+		if m.plan.Hosts == 1 && plan.Hosts > 1 { // every gang's servers listen on loopback
+			for _, r := range m.gangs {
+				r.obstacle = nowSpansMore
+			}
 		}
 		m.setPlan(plan)
-		m.news = append(m.news, fmt.Sprintf("node %d (%s) takes over %s", spare.Index, spare.Host, share.Ranks().Named()))
+		var ranks []string
+		for _, r := range m.gangsOn(spare.Index) {
+			taken, _ := r.plan.On(spare.Index)
+			ranks = append(ranks, taken.Ranks().NamedIn(r.Name))
+		}
+		m.news = append(m.news, fmt.Sprintf("node %d (%s) takes over %s", spare.Index, spare.Host, strings.Join(ranks, " and ")))
 	}
 	if len(m.vacancies) == 0 {
 		m.replaceBy = time.Time{}
@@ -185,27 +223,30 @@ func (m *Machine) gaveUpReplacing() {
 }
 
 // hostsReady reports whether processes can start for these ranks, or for all if there is no list. It has the checks run.
-func (m *Machine) hostsReady(ranks job.RankSet) bool {
-	if len(m.vacancies) > 0 {
+func (m *Machine) hostsReady(r *role, ranks job.RankSet) bool {
+	if _, vacant := r.plan.On(job.NoNode); vacant {
 		return false
 	}
 	var nodes []*node
-	for _, share := range m.plan.Shares {
+	for _, share := range r.plan.Shares {
 		if m.spec.Check != "" && share.Count > 0 && (ranks == nil || slices.ContainsFunc(ranks, share.Holds)) {
 			nodes = append(nodes, m.nodes[share.Node.Index])
 		}
 	}
 	for _, n := range nodes {
-		if n.check == unchecked {
-			n.check = checking
+		if n.checks[r] != unchecked {
+			continue
+		}
+		if len(n.awaitingCheck()) == 0 {
 			m.do(job.Check{Node: n.Index, Command: m.spec.Check})
 		}
+		n.checks[r] = checking
 	}
-	if slices.ContainsFunc(nodes, func(n *node) bool { return n.check != passed }) {
+	if slices.ContainsFunc(nodes, func(n *node) bool { return n.checks[r] != passed }) {
 		return false
 	}
 	for _, n := range nodes {
-		n.check = unchecked
+		delete(n.checks, r)
 	}
 	if len(m.news) > 0 {
 		m.do(job.Notice{Lines: m.news})
@@ -216,15 +257,18 @@ func (m *Machine) hostsReady(ranks job.RankSet) bool {
 
 func (m *Machine) checked(e job.Checked) {
 	n, at := m.nodes[e.Node], m.shareOn(e.Node)
-	if n == nil || n.check != checking || at < 0 {
+	if n == nil || len(n.awaitingCheck()) == 0 || at < 0 {
 		return
 	}
-	n.check = passed
+	for _, r := range n.awaitingCheck() {
+		n.checks[r] = passed
+	}
 	if !e.Exit.Failed() && !e.Exit.Stopped {
 		return
 	}
 	v := diagnose.CheckFailed(n.Node, e.Exit)
-	if !m.canRetire(at) && (m.spec.ReplaceTimeout == 0 || !m.movable(at)) {
+	stranded := slices.ContainsFunc(m.gangsOn(e.Node), func(r *role) bool { return !r.mayLoseRanks() })
+	if stranded || !m.canRetire(at) && (m.spec.ReplaceTimeout == 0 || !m.movable(at)) {
 		m.decide(v)
 		m.fail(v)
 		return
@@ -244,114 +288,40 @@ func (m *Machine) canRetire(share int) bool {
 
 // retire takes its share from a node that stays in the job. What still runs there is killed, and counts as dead at once.
 func (m *Machine) retire(at int, cause job.Verdict) {
-	r, share := m.gang, m.plan.Shares[at]
-	m.nodes[share.Node.Index].retired = true
-	if r.phase == recovering && r.view.Shares[at].Node == share.Node {
-		m.do(job.Signal{Role: r.Name, Signal: syscall.SIGKILL, Ranks: share.Ranks()})
-		m.loseRanks(share, cause)
+	n := m.nodes[m.plan.Shares[at].Node.Index]
+	n.retired = true
+	clear(n.checks)
+	for _, r := range m.gangsOn(n.Index) {
+		if share, runs := r.runsOn(n.Node); runs && r.stoppable() {
+			m.do(job.Signal{Role: r.Name, Signal: syscall.SIGKILL, Ranks: share.Ranks()})
+			failedBefore := r.failed()
+			m.loseRanks(r, share, cause.Of(r.Name))
+			m.goOnWithout(r, cause.Of(r.Name), failedBefore, true)
+		}
 	}
 	m.vacate(at, cause)
 }
 
-// blameNode retires a node whose ranks keep being the culprit, if a spare is free.
-func (m *Machine) blameNode(v job.Verdict) {
+// blameNode retires a node whose ranks keep being the culprit, if a spare is free and no other gang would pay for it.
+func (m *Machine) blameNode(r *role, v job.Verdict) {
 	if v.Culprit == nil || v.Culprit.Lost || v.Culprit.Rank == job.Nobody {
-		m.blames = 0
+		r.blames = 0
 		return
 	}
-	culprit := m.gang.view.ShareOf(v.Culprit.Rank).Node
-	if culprit != m.blamed {
-		m.blamed, m.blames = culprit, 0
+	culprit := r.view.ShareOf(v.Culprit.Rank).Node
+	if culprit != r.blamed {
+		r.blamed, r.blames = culprit, 0
 	}
-	m.blames++
-	if at := m.shareOn(culprit.Index); m.blames >= mostBlames && at >= 0 && m.canRetire(at) {
-		m.news = append(m.news, fmt.Sprintf("the ranks of node %d (%s) were the culprit %d times in a row", culprit.Index, culprit.Host, m.blames))
+	r.blames++
+	if at := m.shareOn(culprit.Index); r.blames >= mostBlames && at >= 0 && m.canRetire(at) && len(m.gangsOn(culprit.Index)) == 1 {
+		m.news = append(m.news, fmt.Sprintf("the ranks of node %d (%s) were the culprit %d times in a row", culprit.Index, culprit.Host, r.blames))
 		m.retire(at, v)
-	}
-}
-
-// loseRanks notes the end of the ranks of a share, of which no more will be heard.
-func (m *Machine) loseRanks(share job.Share, cause job.Verdict) {
-	r := m.gang
-	for _, rank := range share.Ranks() {
-		exit := job.Exit{Process: r.view.Process(rank), Lost: true}
-		if !m.noteExit(r, &exit) {
-			continue
-		}
-		cause.Culprit = &exit
-		if r.outlives(exit) {
-			m.workerDied(r, cause)
-		} else if r.phase == recovering {
-			m.alsoReplace(r, rank)
-		}
-		r.calls.forget(rank)
-	}
-}
-
-func (m *Machine) lost(e job.Lost) {
-	n, r := m.nodes[e.Node], m.gang
-	switch {
-	case n == nil:
-		return
-	case r.Kind == job.External:
-		m.left(job.Exit{Process: job.Process{Role: r.Name, Rank: e.Node}, Lost: true})
-		return
-	}
-	delete(m.nodes, e.Node)
-	delete(r.uncleared, e.Node)
-	if m.stage == joining { // it may come again, as a Pod does
-		m.do(job.Notice{Lines: []string{fmt.Sprintf("node %d (%s) left before the job began: %s", n.Index, n.Host, e.Why)}})
-		return
-	}
-	at, share := m.shareOn(e.Node), job.Share{Node: n.Node}
-	if at >= 0 {
-		share = m.plan.Shares[at]
-	}
-	v := diagnose.NodeLost(r.view, share, e.Why)
-	failedBefore := r.failed() || m.ending()
-	// A recovery under way, or a restart that is due, has been paid for.
-	mayGoOn := r.Kind == job.Workers || r.phase == recovering || r.wanted || r.hasBudget()
-	replaceable := at >= 0 && mayGoOn && !m.ending() && (m.spareFor(share) != nil || m.spec.ReplaceTimeout > 0)
-	elastic := m.spec.MinNodes > 0 && len(m.nodes) >= m.spec.MinNodes && mayGoOn
-	if !replaceable && at >= 0 {
-		r.obstacle = "a node is lost"
-	}
-	if at >= 0 && r.phase != idle && at < len(r.view.Shares) && r.view.Shares[at].Node == n.Node {
-		m.loseRanks(share, v)
-	}
-	switch outvoted := m.quorum.lose(m.now, m.lossWindow(e)); {
-	case at >= 0 && !replaceable && !elastic:
-		m.fail(v)
-		return
-	case outvoted && m.spec.FailsOver():
-		v.Lines = append(v.Lines, "more than half of the nodes are lost, and may go on without this one")
-		m.fail(v)
-		return
-	case at < 0 || failedBefore || r.phase == idle || r.phase == recovering && replaceable:
-		if at < 0 || m.spareFor(share) != nil || elastic {
-			m.do(job.Notice{Lines: v.Lines})
-		}
-	case r.Kind == job.Workers && r.stoppable() && (len(r.unready) > 0 || r.obstacle != ""):
-		m.breakPool(r, v)
-		m.stop(r, syscall.SIGTERM)
-	case r.Kind == job.Workers:
-	case r.stoppable() && m.canRecover(r):
-		m.becomeRecovering(r, v, nil)
-	default:
-		r.cause = &v
-		m.stop(r, syscall.SIGTERM)
-	}
-	if replaceable {
-		m.vacate(at, v)
-	} else if r.phase == recovering && at >= 0 {
-		r.cause = &v
-		m.stop(r, syscall.SIGTERM)
 	}
 }
 
 // grow restarts an elastic job on all the nodes that it now has. That is no failure, and costs no restart.
 func (m *Machine) grow() {
-	r := m.gang
+	r := m.gangs[0] // an elastic job has no other
 	if r.phase != running || m.ending() || len(m.nodes) <= len(m.plan.Shares) {
 		return
 	}
@@ -362,7 +332,7 @@ func (m *Machine) grow() {
 
 // standBy tells new spares that they are, so that they can make ready.
 func (m *Machine) standBy() {
-	if !m.newNodes || m.gang.phase != running {
+	if !m.newNodes || slices.ContainsFunc(m.gangs, func(r *role) bool { return r.wanted }) || !slices.ContainsFunc(m.gangs, func(r *role) bool { return r.phase == running }) {
 		return
 	}
 	m.newNodes = false

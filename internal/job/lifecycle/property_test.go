@@ -52,7 +52,7 @@ func TestEveryJobKeepsItsPromises(t *testing.T) {
 		w.signal(syscall.SIGQUIT)
 		for rounds := 0; w.verdict == nil; rounds++ {
 			if len(w.pending) == 0 && w.machine.Deadline().IsZero() || rounds > 100 {
-				t.Fatalf("it waits for ever, with the gang %s", w.machine.gang.phase)
+				t.Fatalf("it waits for ever, with the gang %s", w.machine.gangs[0].phase)
 			}
 			w.proceed()
 		}
@@ -161,7 +161,7 @@ func (w *world) step(event job.Event) {
 
 // call has a rank take its next step around the recoverable function.
 func (w *world) call(rank int, leaving job.Leaving) {
-	view := w.machine.gang.view
+	view := w.machine.gangs[0].view
 	if rank >= view.Size {
 		return
 	}
@@ -267,7 +267,7 @@ func (w *world) disturb() {
 	if next := w.machine.Deadline(); !next.IsZero() && next.Before(w.now) {
 		w.now = next
 	}
-	gang, p := job.GangName, job.Process{Role: job.GangName, Rank: rapid.IntRange(0, 3).Draw(w.t, "rank"), Incarnation: w.machine.gang.view.Attempt}
+	gang, p := job.GangName, job.Process{Role: job.GangName, Rank: rapid.IntRange(0, 3).Draw(w.t, "rank"), Incarnation: w.machine.gangs[0].view.Attempt}
 	switch rapid.IntRange(0, 17).Draw(w.t, "kind") {
 	default:
 		if w.recoverable {
@@ -276,7 +276,7 @@ func (w *world) disturb() {
 			for _, p := range w.processes() {
 				w.step(job.Ready{Process: p})
 			}
-			if w.machine.Running() && rapid.Bool().Draw(w.t, "repair") {
+			if w.machine.Running(job.GangName) && rapid.Bool().Draw(w.t, "repair") {
 				w.step(job.Repair{Role: gang})
 			}
 		}
@@ -293,7 +293,7 @@ func (w *world) disturb() {
 	case 8:
 		w.signal(syscall.SIGTERM)
 	case 9:
-		if w.machine.Running() {
+		if w.machine.Running(job.GangName) {
 			w.befall(&cause{job.ReasonTimeout, job.ExitTimeout})
 			w.step(job.Hung{Role: gang, Verdict: job.Failure(job.ExitTimeout, os.ErrDeadlineExceeded)})
 		}

@@ -73,7 +73,7 @@ func (m *Machine) release(r *role, ranks job.RankSet, again bool) {
 		return
 	}
 	r.calls.moveAll(ranks, map[bool]position{true: inside, false: outside}[again])
-	m.do(job.Release{Ranks: ranks, Again: again})
+	m.do(job.Release{Role: r.Name, Ranks: ranks, Again: again})
 }
 
 func (m *Machine) entering(p job.Process) {
@@ -81,12 +81,12 @@ func (m *Machine) entering(p job.Process) {
 	switch {
 	case r == nil || r.calls.positions[p.Rank] == doomed:
 	case r.Kind != job.Program || !r.stoppable():
-		m.do(job.Admit{Ranks: job.RankSet{p.Rank}, Plain: true})
+		m.do(job.Admit{Role: r.Name, Ranks: job.RankSet{p.Rank}, Plain: true})
 	case r.phase == recovering:
 		r.calls.move(p.Rank, entering)
 	default:
 		r.calls.move(p.Rank, inside)
-		m.do(job.Admit{Ranks: job.RankSet{p.Rank}, Plain: !r.hasBudget()})
+		m.do(job.Admit{Role: r.Name, Ranks: job.RankSet{p.Rank}, Plain: !r.hasBudget()})
 	}
 }
 
@@ -101,7 +101,7 @@ func (m *Machine) leaving(e job.Leaving) {
 		m.release(r, rank, false)
 	case e.Restart:
 		r.calls.moveAll(rank, failed)
-		r.cause = new(diagnose.RestartAsked(e.Process, e.Error))
+		r.failBy(diagnose.RestartAsked(e.Process, e.Error))
 		m.stop(r, syscall.SIGTERM)
 	case e.Error != "" && !diagnose.Secondary(e.Secondary, e.Error):
 		m.release(r, rank, false)
@@ -175,6 +175,7 @@ func (m *Machine) canRecover(r *role) bool {
 // becomeRecovering replaces the ranks that have ended, and has those that hold the others up killed and replaced.
 func (m *Machine) becomeRecovering(r *role, cause job.Verdict, stuck job.RankSet) {
 	dead := r.evidence.Ended()
+	cause = cause.Of(r.Name)
 	cause.Replaced = slices.Sorted(slices.Values(slices.Concat(dead, stuck)))
 	m.record(r, cause)
 	r.calls.cause = cause
@@ -186,11 +187,11 @@ func (m *Machine) becomeRecovering(r *role, cause job.Verdict, stuck job.RankSet
 	if kept := slices.DeleteFunc(r.view.Ranks(), cause.Replaced.Has); len(kept) > 0 {
 		line += fmt.Sprintf(", and %s %s", kept.Named(), kept.Agree("keeps its state", "keep their state"))
 	}
-	m.do(job.Notice{Lines: append(slices.Clip(cause.Lines), line)})
-	m.do(job.Interrupt{Cause: cause})
+	m.do(job.Notice{Lines: append(slices.Clip(cause.Lines), job.About(r.Name, line))})
+	m.do(job.Interrupt{Role: r.Name, Cause: cause})
 	m.doom(r, stuck)
 	m.release(r, r.at(returned, failed), true)
-	m.blameNode(cause)
+	m.blameNode(r, cause)
 }
 
 // advanceRecovery starts the dead again as soon as their hosts are ready, and ends a program's recovery.
@@ -206,7 +207,7 @@ func (m *Machine) advanceRecovery(r *role) {
 	case r.obstacle != "":
 		r.cause, r.whyRestart = &r.calls.cause, r.obstacle
 		m.stop(r, syscall.SIGTERM)
-	case m.hostsReady(append(job.RankSet{}, r.evidence.Ended()...)):
+	case m.hostsReady(r, append(job.RankSet{}, r.evidence.Ended()...)):
 		m.replace(r, r.evidence.Ended())
 		r.readyBy = m.now.Add(m.spec.StartTimeout)
 		if r.Kind == job.Workers {
@@ -218,7 +219,7 @@ func (m *Machine) advanceRecovery(r *role) {
 // replace moves on to a view in which these ranks are new.
 func (m *Machine) replace(r *role, dead job.RankSet) {
 	r.view = r.view.Replacing(r.target, dead)
-	r.view.Plan = m.plan
+	r.view.Plan = r.plan
 	r.evidence, r.cause = diagnose.NewEvidence(r.view), nil
 	r.calls.moveAll(dead, starting)
 	m.do(job.Start{View: r.view, InPlace: true})
@@ -233,7 +234,7 @@ func (m *Machine) doom(r *role, ranks job.RankSet) {
 
 // diedInRecovery makes the death of a survivor part of the recovery under way. That of a replacement takes another.
 func (m *Machine) diedInRecovery(r *role, exit job.Exit) {
-	was, cause := r.calls.positions[exit.Rank], diagnose.Death(exit)
+	was, cause := r.calls.positions[exit.Rank], diagnose.Death(exit).Of(r.Name)
 	r.calls.forget(exit.Rank)
 	switch {
 	case was == starting && exit.Status() <= 128:
@@ -264,7 +265,7 @@ func (m *Machine) alsoReplace(r *role, rank int) {
 func (m *Machine) replaceLaggards(r *role) {
 	if late := r.at(inside, raising, outside); len(late) > 0 {
 		m.do(job.Notice{Lines: []string{fmt.Sprintf("%s did not come back within %s, and %s again too",
-			late.Named(), m.spec.Grace, late.Agree("starts", "start"))}})
+			late.NamedIn(r.Name), m.spec.Grace, late.Agree("starts", "start"))}})
 		m.doom(r, late)
 	}
 }
@@ -273,6 +274,6 @@ func (m *Machine) replaceLaggards(r *role) {
 func (m *Machine) becomeRecovered(r *role) {
 	m.become(r, running)
 	r.calls.moveAll(r.view.Ranks(), inside)
-	m.do(job.Resume{})
-	m.do(job.Admit{Ranks: r.view.Ranks(), Plain: !r.hasBudget(), Recovered: true})
+	m.do(job.Resume{Role: r.Name})
+	m.do(job.Admit{Role: r.Name, Ranks: r.view.Ranks(), Plain: !r.hasBudget(), Recovered: true})
 }

@@ -33,6 +33,8 @@ const (
 // role is all that is known of one role's present attempt.
 type role struct {
 	job.Role
+	first    int      // of its ranks, among those of all gangs
+	plan     job.Plan // of its next attempt
 	phase    phase
 	view     job.View
 	evidence *diagnose.Evidence
@@ -40,6 +42,11 @@ type role struct {
 	free     int  // attempts that have cost no restart
 	growing  bool // it is being stopped in order to start on more nodes
 	wanted   bool // it is to start, as soon as it is idle
+	finished bool // it has succeeded
+	recorded int  // the latest attempt that has a verdict
+
+	blamed job.Node // that had the latest culprit
+	blames int      // and how many in a row
 
 	// cause is why the attempt ends, if the exits will not show that: a hang, or the loss of a node that can be
 	// spared. For a pool, it is why that is broken.
@@ -54,13 +61,13 @@ type role struct {
 	whyRestart string // why that was not done, though the program could expect it
 
 	// Deadlines; zero when not set.
-	readyBy, settleBy, inspectBy, explainBy, backBy, drainBy, killAt, giveUpAt time.Time
+	readyBy, settleBy, causeBy, inspectBy, explainBy, backBy, drainBy, killAt, giveUpAt time.Time
 }
 
-func newRole(spec job.Role) *role {
+func newRole(spec job.Role, first int) *role {
 	view := job.View{Role: spec.Name, Attempt: -1}
 	startsLater := spec.Kind == job.Sidecar || spec.After != "" || spec.Kind == job.Workers && spec.Command.IsZero()
-	return &role{Role: spec, phase: idle, view: view, target: -1, evidence: diagnose.NewEvidence(view), wanted: !startsLater}
+	return &role{Role: spec, first: first, phase: idle, view: view, target: -1, recorded: -1, evidence: diagnose.NewEvidence(view), wanted: !startsLater}
 }
 
 // stoppable reports whether the role has processes that have not been told to end.
@@ -79,6 +86,20 @@ func (r *role) spent() int { return r.target - r.free }
 
 func (r *role) hasBudget() bool { return r.spent() < r.MaxRestarts }
 
+// mayRestart reports whether a failure of the present attempt leaves the job running. A recovery that never began has paid.
+func (r *role) mayRestart() bool { return r.hasBudget() || r.target != r.view.Attempt }
+
+// verdict names the first cause of the attempt's end.
+func (r *role) verdict() job.Verdict {
+	if r.cause != nil && r.Kind != job.Workers {
+		return *r.cause
+	}
+	return r.evidence.Verdict().Of(r.Name)
+}
+
+// failBy notes why the attempt ends, where the exits will not show that.
+func (r *role) failBy(cause job.Verdict) { r.cause = new(cause.Of(r.Name)) }
+
 func (r *role) unreadyRanks() job.RankSet { return slices.Sorted(maps.Keys(r.unready)) }
 
 // advanceRole moves a role to its next phase if the present one is complete.
@@ -88,22 +109,22 @@ func (m *Machine) advanceRole(r *role) {
 		if r.wanted && !m.ending() && r.IsGang() && m.spec.MinNodes > 0 && !m.planIsWhole() {
 			m.makePlan()
 		}
-		if r.wanted && !m.ending() && (!r.IsGang() || m.hostsReady(nil)) {
+		if r.wanted && !m.ending() && (!r.IsGang() || m.hostsReady(r, nil)) {
 			m.becomeRunning(r)
 		}
 	case running:
 		switch {
 		case r.evidence.Live() == 0:
 			m.becomeClearing(r)
-		case r.Kind == job.Sidecar && m.gang.phase == clearing:
+		case r.Kind == job.Sidecar && m.role(r.Serves).phase == clearing:
 			m.kill(r)
-		case r.IsGang() && m.ending() && !m.driven() && !r.draining && m.shutdownBy.IsZero():
+		case r.IsGang() && m.ending() && !m.driven() && !m.draining() && m.shutdownBy.IsZero():
 			m.dismiss(r)
 		case r.Kind == job.Program:
 			m.advanceCalls(r)
 		}
 	case recovering:
-		if m.ending() && !m.driven() && !r.draining {
+		if m.ending() && !m.driven() && !m.draining() {
 			m.dismiss(r)
 		} else {
 			m.advanceRecovery(r)
@@ -111,7 +132,7 @@ func (m *Machine) advanceRole(r *role) {
 	case settling:
 		// A pool's clients wait for the news, and one that has asked for a restart wants none.
 		enough := r.Kind == job.Workers && (r.evidence.Proven() || r.wanted)
-		if r.inspectBy.IsZero() && (r.evidence.Live() == 0 || r.settleBy.IsZero() || r.evidence.Conclusive() || enough) {
+		if r.inspectBy.IsZero() && !m.awaitsCause(r) && (r.evidence.Live() == 0 || r.settleBy.IsZero() || r.evidence.Conclusive() || enough) {
 			m.settled(r)
 		}
 	case stopping:
@@ -119,7 +140,7 @@ func (m *Machine) advanceRole(r *role) {
 			m.becomeClearing(r)
 		}
 	case clearing:
-		if len(r.uncleared) == 0 && (!r.IsGang() || len(m.active(job.Sidecar)) == 0) {
+		if len(r.uncleared) == 0 && !slices.ContainsFunc(m.active(job.Sidecar), func(s *role) bool { return s.Serves == r.Name }) {
 			m.becomeIdle(r)
 		}
 	}
@@ -127,17 +148,19 @@ func (m *Machine) advanceRole(r *role) {
 
 func (m *Machine) become(r *role, next phase) {
 	r.phase = next
-	r.readyBy, r.settleBy, r.explainBy, r.backBy = time.Time{}, time.Time{}, time.Time{}, time.Time{}
+	r.readyBy, r.settleBy, r.causeBy, r.explainBy, r.backBy = time.Time{}, time.Time{}, time.Time{}, time.Time{}, time.Time{}
 	m.changed = true
 	m.log.Debug("role", "name", r.Name, "attempt", r.view.Attempt, "phase", next)
 }
 
 func (m *Machine) becomeRunning(r *role) {
-	plan := m.plan
-	if !r.IsGang() {
-		plan = job.Single(m.nodes[0].Node)
+	switch r.Kind {
+	case job.Driver:
+		r.plan = job.Single(m.nodes[0].Node)
+	case job.Sidecar:
+		r.plan = job.Single(m.role(r.Serves).plan.ShareOf(0).Node)
 	}
-	r.view = job.NewView(r.Name, max(r.view.Attempt+1, r.target), plan)
+	r.view = job.NewView(r.Name, max(r.view.Attempt+1, r.target), r.plan)
 	r.target, r.growing = r.view.Attempt, false
 	r.evidence, r.wanted, r.cause, r.late = diagnose.NewEvidence(r.view), false, nil, nil
 	r.calls, r.obstacle, r.whyRestart = calls{}, "", ""
@@ -150,7 +173,7 @@ func (m *Machine) becomeRunning(r *role) {
 	}
 	m.do(job.Start{View: r.view})
 	for _, sidecar := range m.roles {
-		if r.IsGang() && sidecar.Kind == job.Sidecar {
+		if sidecar.Kind == job.Sidecar && sidecar.Serves == r.Name {
 			r.obstacle = "the ranks depend on the " + sidecar.Name
 			m.becomeRunning(sidecar)
 		}
@@ -160,23 +183,33 @@ func (m *Machine) becomeRunning(r *role) {
 func (m *Machine) becomeSettling(r *role) {
 	m.become(r, settling)
 	r.settleBy = m.now.Add(min(settleTime, m.spec.FailGrace))
+	if len(m.gangs) > 1 {
+		r.causeBy = m.now.Add(m.spec.FailGrace)
+	}
 }
 
 // settled acts on the failure of a gang.
 func (m *Machine) settled(r *role) {
 	if m.canRecover(r) {
-		m.becomeRecovering(r, r.evidence.Verdict(), nil)
+		m.becomeRecovering(r, r.verdict(), nil)
 		return
 	}
 	if r.Kind == job.Workers {
-		m.breakPool(r, r.evidence.Verdict())
-	} else if m.driven() { // a driver cannot follow its ranks into another attempt
-		m.finalize()
-		for _, driver := range m.active(job.Driver) {
-			m.stop(driver, syscall.SIGTERM)
-		}
+		m.breakPool(r, r.verdict())
+	} else if m.servesDriver(r) || len(m.gangs) > 1 && !r.mayRestart() { // a driver cannot follow its ranks into another attempt
+		m.windDown()
 	}
 	m.stop(r, syscall.SIGTERM)
+}
+
+func (m *Machine) servesDriver(r *role) bool { return r.Serves != "" && m.driven() }
+
+// windDown brings the job to its end: the drivers are stopped, and after them the gangs.
+func (m *Machine) windDown() {
+	m.finalize()
+	for _, driver := range m.active(job.Driver) {
+		m.stop(driver, syscall.SIGTERM)
+	}
 }
 
 // becomeStopping returns the grace that the role's processes have, and whether any is there to be told. After a signal

@@ -4,6 +4,8 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"slices"
+	"strconv"
 	"strings"
 	"testing"
 	"time"
@@ -40,11 +42,12 @@ var tails = map[string]string{
 func newSpec(mode job.Mode, stopper, sidecar bool) job.Spec {
 	spec := job.NewSpec(mode)
 	if stopper {
+		spec.Gang().Serves = job.DriverName
 		spec.Roles = append(spec.Roles, job.Role{Name: job.DriverName, Kind: job.Driver},
 			job.Role{Name: "stopper", Kind: job.Driver, After: job.DriverName, ShutdownTimeout: 2 * time.Minute})
 	}
 	if sidecar {
-		spec.Roles = append(spec.Roles, job.Role{Name: "scheduler", Kind: job.Sidecar})
+		spec.Roles = append(spec.Roles, job.Role{Name: "scheduler", Kind: job.Sidecar, Serves: job.GangName})
 	}
 	return spec
 }
@@ -55,9 +58,12 @@ func nodeAt(i int) job.Node {
 
 // process is the present incarnation of a rank, or of the role that the line names.
 func (s *scenario) process(line testkit.Line) job.Process {
-	r, rank := s.machine.gang, line.Int("")
+	r, rank := s.machine.gangs[0], line.Int("")
 	if named := s.machine.role(line.Arg); named != nil {
 		r, rank = named, job.Nobody
+	} else if name, number := job.CutRole(line.Arg); name != "" {
+		r = s.machine.role(name)
+		rank, _ = strconv.Atoi(number)
 	}
 	p := job.Process{Role: r.Name, Rank: rank, Incarnation: max(0, r.view.Attempt)}
 	if rank >= 0 && rank < r.view.Size {
@@ -75,6 +81,14 @@ func (s *scenario) play(t *testing.T, line testkit.Line) []string {
 	case "job":
 		spec := newSpec(job.Mode(line.Arg), line.Has("driver"), line.Has("sidecar"))
 		spec.Gang().Ranks, spec.Gang().MaxRestarts = line.Int("n"), line.Int("restarts")
+		if line.Has("roles") { // each of n ranks
+			gang := *spec.Gang()
+			spec.Roles, spec.Until, spec.Stdin = spec.Roles[1:], line.Text("until"), job.Process{}
+			for i, name := range strings.Split(line.Text("roles"), ",") {
+				gang.Name = name
+				spec.Roles = slices.Insert(spec.Roles, i, gang)
+			}
+		}
 		spec.Nodes, spec.MinNodes, spec.LastCall = max(1, line.Int("nodes")), line.Int("min"), 30*time.Second
 		spec.Spares, spec.ReplaceTimeout, spec.Check = line.Int("spares"), line.Span("replace"), line.Text("check")
 		s.now = time.Unix(0, 0)
@@ -96,7 +110,7 @@ func (s *scenario) play(t *testing.T, line testkit.Line) []string {
 	case "enter", "leave": // for each of a set of ranks
 		ranks, _ := job.ParseRankSet(line.Arg)
 		for _, rank := range ranks {
-			if p := s.machine.gang.view.Process(rank); line.Verb == "enter" {
+			if p := s.machine.gangs[0].view.Process(rank); line.Verb == "enter" {
 				s.step(job.Entering{Process: p})
 			} else {
 				s.step(job.Leaving{Process: p, Error: tails[line.Text("error")], Restart: line.Has("restart")})
@@ -152,7 +166,7 @@ func (s *scenario) step(event job.Event) {
 			continue
 		case job.Start:
 			text += other(a.View.Role)
-			if a.View.Role == job.GangName {
+			if s.machine.role(a.View.Role).IsGang() {
 				text += fmt.Sprintf(" attempt %d, of %d", a.View.Attempt, a.View.Size)
 			}
 			if a.InPlace {
@@ -173,10 +187,12 @@ func (s *scenario) step(event job.Event) {
 			if a.Ranks != nil {
 				text += " to " + a.Ranks.Named()
 			}
+		case job.Finished:
+			text += other(a.Role)
 		case job.Clear:
 			text += other(a.Role)
 		case job.Record:
-			text += fmt.Sprintf(" attempt %d: %s", a.Verdict.Attempt, a.Verdict)
+			text += strings.TrimSuffix(other(a.Verdict.Role), " the ") + fmt.Sprintf(" attempt %d: %s", a.Verdict.Attempt, a.Verdict)
 			if a.Verdict.Replaced != nil {
 				text += ", replacing " + a.Verdict.Replaced.String()
 			}

@@ -39,7 +39,7 @@ func (m *Machine) recipients() []*role {
 	if m.driven() {
 		return m.active(job.Driver)
 	}
-	return []*role{m.gang}
+	return m.gangs
 }
 
 // beginGrace ends the job on a signal, which is the verdict unless a failure came first.
@@ -50,16 +50,16 @@ func (m *Machine) beginGrace(signal syscall.Signal) {
 	})
 	if !failedBefore {
 		// A success does not cover tasks that are cut short, and a driver may have died of this very signal.
-		if m.outcome != nil && (m.gang.draining && m.outcome.ExitCode == 0 || m.outcome.Reason == job.ReasonDriver) {
+		if m.outcome != nil && (m.draining() && m.outcome.ExitCode == 0 || m.outcome.Reason == job.ReasonDriver) {
 			m.outcome = nil
 		}
 		failedBefore = m.outcome != nil
 		m.decide(diagnose.Signalled(signal))
 	}
 	m.finalize()
-	m.gang.stopDraining()
 	m.graceEnds = m.now.Add(m.spec.Grace)
 	for _, r := range m.roles {
+		r.stopDraining()
 		// Processes that were stopped for a failure keep their shorter grace, unless that failure was the signal's doing.
 		keep := failedBefore && !r.killAt.IsZero() && r.killAt.Before(m.graceEnds)
 		if r.phase != idle && r.giveUpAt.IsZero() && !keep {
@@ -86,11 +86,11 @@ func (m *Machine) killAll() {
 }
 
 func (m *Machine) stopAsked(now bool) {
-	if m.gang.Kind != job.Workers || m.spec.HasDriver() {
+	if len(m.pools()) == 0 || m.spec.HasDriver() {
 		m.gotSignal(job.Signalled{Signal: syscall.SIGTERM})
 	} else if m.outcome == nil { // this is how a served pool is meant to end
 		m.decide(job.Verdict{Reason: job.ReasonOK})
-		m.drain(m.gang, m.now.Add(m.spec.Grace))
+		m.drain(m.now.Add(m.spec.Grace))
 		m.hurryAt = m.now.Add(m.spec.Grace + m.spec.FailGrace)
 	}
 	if now {

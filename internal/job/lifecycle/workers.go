@@ -38,7 +38,7 @@ func (m *Machine) ready(r *role, rank int) {
 		return
 	}
 	if r.phase == recovering {
-		m.do(job.Resume{})
+		m.do(job.Resume{Role: r.Name})
 	}
 	m.become(r, running)
 	m.do(job.Serving{Role: r.Name})
@@ -82,7 +82,7 @@ func (m *Machine) repair(r *role) {
 func (m *Machine) startTimedOut(r *role) {
 	switch {
 	case r.Kind == job.Program:
-		r.cause = new(diagnose.NotBack(r.at(outside, inside, raising, starting, doomed), m.spec.StartTimeout))
+		r.failBy(diagnose.NotBack(r.at(outside, inside, raising, starting, doomed), m.spec.StartTimeout))
 		m.stop(r, syscall.SIGTERM)
 	case r.phase == recovering:
 		m.doom(r, r.unreadyRanks())
@@ -94,7 +94,7 @@ func (m *Machine) startTimedOut(r *role) {
 
 func (m *Machine) workersEnded(r *role) {
 	if r.late != nil && m.outcome == nil {
-		m.breakPool(r, r.evidence.LateVerdict(r.late, m.spec.StartTimeout))
+		m.breakPool(r, r.evidence.LateVerdict(r.late, m.spec.StartTimeout).Of(r.Name))
 	}
 }
 
@@ -114,5 +114,5 @@ func (m *Machine) breakPool(r *role, cause job.Verdict) {
 	}
 }
 
-// Obstacle says why the gang's ranks cannot be replaced one by one, if they cannot.
-func (m *Machine) Obstacle() string { return m.gang.obstacle }
+// Obstacle says why a gang's ranks cannot be replaced one by one, if they cannot.
+func (m *Machine) Obstacle(gang string) string { return m.role(gang).obstacle }

@@ -57,8 +57,8 @@ func (r Record) Text() string {
 		}
 	}
 	for i, a := range r.Attempts {
-		heading := fmt.Sprintf("attempt %d: %s", a.Attempt, outcome(a.ExitCode))
-		if i == len(r.Attempts)-1 && len(a.Message) > 0 && slices.Equal(a.Message, r.Message) {
+		heading := job.About(a.Role, fmt.Sprintf("attempt %d: %s", a.Attempt, outcome(a.ExitCode)))
+		if (i == len(r.Attempts)-1 || a.Role != "") && len(a.Message) > 0 && slices.Equal(a.Message, r.Message) {
 			section(heading + ", with the job's verdict")
 		} else {
 			section(heading, slices.Concat(a.Message, a.Stacks)...)

@@ -13,7 +13,6 @@ import (
 
 	"golang.org/x/sync/singleflight"
 
-	"github.com/muster/muster/internal/job"
 	"github.com/muster/muster/internal/observe/status"
 	"github.com/muster/muster/internal/store/acl"
 	"github.com/muster/muster/internal/wire/client"
@@ -83,7 +82,7 @@ func (s *Server) inspect(depth proto.Depth) (status.Status, error) {
 		if err != nil {
 			return nil, err
 		}
-		session, _, err := client.Greet(ctx, link, job.Nobody, 0)
+		session, _, err := client.Greet(ctx, link, client.NoRank)
 		if err != nil {
 			return nil, err
 		}

@@ -20,7 +20,17 @@ func (s Status) WriteMetrics(w io.Writer) error {
 	perRank := func(name, kind, help string, value func(Rank) any) {
 		family(name, kind, help)
 		for _, r := range s.Ranks {
-			fmt.Fprintf(out, "muster_%s{rank=\"%d\",host=%s} %v\n", name, r.Rank, label(r.Host), value(r))
+			role := ""
+			if r.Role != "" {
+				role = "role=" + label(r.Role) + ","
+			}
+			fmt.Fprintf(out, "muster_%s{%srank=\"%d\",host=%s} %v\n", name, role, r.Rank, label(r.Host), value(r))
+		}
+	}
+	perRole := func(name, kind, help string, value func(Role) any) {
+		family(name, kind, help)
+		for _, r := range s.Roles {
+			fmt.Fprintf(out, "muster_%s{role=%s} %v\n", name, label(r.Name), value(r))
 		}
 	}
 
@@ -37,6 +47,12 @@ func (s Status) WriteMetrics(w io.Writer) error {
 		single("tasks_total", "counter", "Tasks submitted.", p.Submitted)
 		single("tasks_failed_total", "counter", "Tasks that raised on some rank, or were interrupted.", p.Failed)
 		single("tasks_unfinished", "gauge", "Tasks queued or running.", p.Unfinished)
+	}
+	if s.Roles != nil {
+		perRole("role_ranks", "gauge", "Ranks in the role.", func(r Role) any { return r.Size })
+		perRole("role_ready", "gauge", "1 when the role's ranks run, or its pool takes clients.", func(r Role) any { return flag(r.Ready) })
+		perRole("role_restarts_total", "counter", "The role's attempts after the first.", func(r Role) any { return r.Attempt })
+		perRole("role_recoveries_total", "counter", "Those of them in which only the dead ranks were replaced.", func(r Role) any { return r.Recoveries })
 	}
 	perRank("rank_up", "gauge", "1 while the rank is running or sleeping.", func(r Rank) any { return flag(r.State == Running || r.State == Sleeping) })
 	perRank("rank_cpu_seconds_total", "counter", "CPU time of the rank and its descendants.", func(r Rank) any { return float64(r.CPUTime) })

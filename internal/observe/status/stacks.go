@@ -13,14 +13,14 @@ import (
 
 // Stacks lists the ranks' stacks, with equal ones merged and the rarest first. An empty line precedes each.
 func (s Status) Stacks() (lines []string) {
-	groups := groupBy(s.Ranks, func(r Rank) string { return state(r) + r.Stack })
+	groups := groupBy(s.Ranks, func(r Rank) string { return r.Role + "\t" + state(r) + r.Stack })
 	slices.SortStableFunc(groups, func(a, b []Rank) int { return len(a) - len(b) })
 	for _, alike := range groups {
 		place := hosts(alike)
 		if len(alike) == 1 && alike[0].PID != 0 {
 			place += fmt.Sprintf(", pid %d", alike[0].PID)
 		}
-		lines = append(lines, "", fmt.Sprintf("%s (%s), %s", ranksOf(alike).Named(), place, state(alike[0])))
+		lines = append(lines, "", fmt.Sprintf("%s (%s), %s", ranksOf(alike).NamedIn(alike[0].Role), place, state(alike[0])))
 		for line := range strings.Lines(alike[0].Stack) {
 			lines = append(lines, "  "+printable.Line(strings.TrimSuffix(line, "\n")))
 		}

@@ -23,7 +23,8 @@ type Status struct {
 	Healthy    bool     `json:"healthy"`
 	Ready      bool     `json:"ready"`
 	Diagnosis  string   `json:"diagnosis"`
-	Pool       *Pool    `json:"pool"` // null unless the job is one
+	Pool       *Pool    `json:"pool"`            // null unless the job is one
+	Roles      []Role   `json:"roles,omitempty"` // if the job has named ones
 	Ranks      []Rank   `json:"ranks"`
 }
 
@@ -47,6 +48,7 @@ const (
 
 // Rank is one rank, with the processes that it has started.
 type Rank struct {
+	Role       string  `json:"role,omitempty"`
 	Rank       int     `json:"rank"`
 	Host       string  `json:"host"`
 	PID        int     `json:"pid"`
@@ -96,6 +98,7 @@ type Wait struct {
 
 	Call    string      `json:"-"` // tells apart the collectives of different groups
 	Missing job.RankSet `json:"-"` // For, where the diagnosis is made
+	Outside bool        `json:"-"` // it is for another role
 	AtExit  bool        `json:"-"` // a process may wait here in order to exit
 }
 

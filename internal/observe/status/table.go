@@ -23,8 +23,15 @@ func (s Status) WriteTable(w io.Writer, all bool) error {
 	if s.Name != "" {
 		title += " (" + printable.Line(s.Name) + ")"
 	}
-	fmt.Fprintf(w, "%s: %s, %s on %s, attempt %d, up %s\n%s\n", title, s.Mode, count(s.Size, "rank"), count(s.Nodes, "node"),
-		s.Attempt, s.Age, printable.Line(s.Diagnosis))
+	title = fmt.Sprintf("%s: %s, %s on %s", title, s.Mode, count(s.Size, "rank"), count(s.Nodes, "node"))
+	if s.Roles == nil {
+		fmt.Fprintf(w, "%s, attempt %d, up %s\n%s\n", title, s.Attempt, s.Age, printable.Line(s.Diagnosis))
+	} else {
+		fmt.Fprintf(w, "%s, up %s\n", title, s.Age)
+	}
+	for _, role := range s.Roles {
+		fmt.Fprintf(w, "role %s, attempt %d: %s\n", role.Name, role.Attempt, printable.Line(role.Diagnosis))
+	}
 	if len(s.Ranks) == 0 {
 		return nil
 	}
@@ -40,12 +47,12 @@ func (s Status) WriteTable(w io.Writer, all bool) error {
 	fmt.Fprintf(table, "\nRANKS\tHOST\tPID\tSTATE\tCPU\tMEMORY\tSILENT\t%s%sWAITING\n", awaited, task)
 	for _, alike := range groupBy(s.Ranks, func(r Rank) string {
 		if all || len(s.Ranks) <= unfolded {
-			return strconv.Itoa(r.Rank)
+			return job.Label(r.Role, strconv.Itoa(r.Rank))
 		}
-		return state(r) + "\t" + r.Task + "\t" + waiting(r, false) + strconv.FormatBool(r.Straggler)
+		return r.Role + "\t" + state(r) + "\t" + r.Task + "\t" + waiting(r, false) + strconv.FormatBool(r.Straggler)
 	}) {
 		first := alike[0]
-		cells := []string{ranksOf(alike).String(), hosts(alike), "-", state(first), "-", "-", "-"}
+		cells := []string{job.Label(first.Role, ranksOf(alike).String()), hosts(alike), "-", state(first), "-", "-", "-"}
 		if len(alike) == 1 && first.PID != 0 {
 			cells[2] = strconv.Itoa(first.PID)
 		}
@@ -62,9 +69,9 @@ func (s Status) WriteTable(w io.Writer, all bool) error {
 		}
 		fmt.Fprintln(table, strings.Join(append(cells, waiting(first, true)), "\t"))
 	}
-	for _, alike := range groupBy(s.Ranks, func(r Rank) string { return r.Unseen }) {
+	for _, alike := range groupBy(s.Ranks, func(r Rank) string { return r.Role + "\t" + r.Unseen }) {
 		if why := alike[0].Unseen; why != "" {
-			fmt.Fprintf(table, "\ncannot see the collectives of %s: %s\n", ranksOf(alike).Named(), printable.Line(why))
+			fmt.Fprintf(table, "\ncannot see the collectives of %s: %s\n", ranksOf(alike).NamedIn(alike[0].Role), printable.Line(why))
 		}
 	}
 	return table.Flush()

@@ -25,10 +25,13 @@ func DialLink(ctx context.Context, socket string) (*wire.Conn, error) {
 	return wire.NewConn(conn), nil
 }
 
+// NoRank is who a client is that belongs to no gang, and names none.
+var NoRank = job.Process{Rank: job.Nobody}
+
 // Greet opens a session on a link.
-func Greet(ctx context.Context, link wire.Link, rank, attempt int) (*Session, proto.Place, error) {
+func Greet(ctx context.Context, link wire.Link, as job.Process) (*Session, proto.Place, error) {
 	s := New(link)
-	place, err := s.Hello(ctx, rank, attempt)
+	place, err := s.Hello(ctx, as)
 	if err != nil {
 		s.Close()
 		return nil, place, err
@@ -49,15 +52,23 @@ func Inside() (rank int, inside bool) {
 func Submitted() bool { return os.Getenv(proto.EnvJob) != "" && os.Getenv(proto.EnvSlurmTask) != "" }
 
 // Enclosing opens a session with the job that this process belongs to.
-func Enclosing(ctx context.Context) (*Session, proto.Place, error) {
-	rank, inside := Inside()
-	if !inside {
+func Enclosing(ctx context.Context) (*Session, proto.Place, error) { return EnclosingAs(ctx, Self()) }
+
+// Self is who this process is in its job.
+func Self() job.Process {
+	rank, _ := Inside()
+	attempt, _ := strconv.Atoi(os.Getenv(proto.EnvAttempt))
+	return job.Process{Role: os.Getenv(proto.EnvRole), Rank: rank, Incarnation: attempt}
+}
+
+// EnclosingAs is Enclosing under another name.
+func EnclosingAs(ctx context.Context, as job.Process) (*Session, proto.Place, error) {
+	if _, inside := Inside(); !inside {
 		return nil, proto.Place{}, ErrNoJob
 	}
 	link, err := DialLink(ctx, os.Getenv(proto.EnvSocket))
 	if err != nil {
 		return nil, proto.Place{}, err
 	}
-	attempt, _ := strconv.Atoi(os.Getenv(proto.EnvAttempt))
-	return Greet(ctx, link, rank, attempt)
+	return Greet(ctx, link, as)
 }

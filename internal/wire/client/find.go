@@ -73,12 +73,15 @@ func (e leaderLost) Error() string   { return e.reason.Message }
 func (e leaderLost) Unwrap() []error { return []error{e.reason, e.cause} }
 
 // Open starts a session with the job, as a client that is no rank.
-func (j Job) Open(ctx context.Context) (*Session, error) {
+func (j Job) Open(ctx context.Context) (*Session, error) { return j.OpenRole(ctx, "") }
+
+// OpenRole is Open for a client of one gang.
+func (j Job) OpenRole(ctx context.Context, role string) (*Session, error) {
 	link, err := j.Attach(ctx)
 	if err != nil {
 		return nil, err
 	}
-	s, _, err := Greet(ctx, link, job.Nobody, 0)
+	s, _, err := Greet(ctx, link, job.Process{Role: role, Rank: job.Nobody})
 	return s, err
 }
 
@@ -89,7 +92,7 @@ func (j *Job) probe(ctx context.Context) {
 	if err == nil {
 		var s *Session
 		var place proto.Place
-		if s, place, err = Greet(ctx, link, job.Nobody, 0); err == nil {
+		if s, place, err = Greet(ctx, link, NoRank); err == nil {
 			s.Close()
 			j.Place = place
 		}

@@ -10,6 +10,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/muster/muster/internal/job"
 	"github.com/muster/muster/internal/wire"
 	"github.com/muster/muster/internal/wire/proto"
 )
@@ -41,8 +42,8 @@ func New(link wire.Link) *Session {
 }
 
 // Hello introduces the client. For a rank it returns once every agent has joined.
-func (s *Session) Hello(ctx context.Context, rank, attempt int) (proto.Place, error) {
-	return Ask[proto.Place](ctx, s, proto.Hello{Version: wire.Version, Rank: rank, Attempt: attempt})
+func (s *Session) Hello(ctx context.Context, as job.Process) (proto.Place, error) {
+	return Ask[proto.Place](ctx, s, proto.HelloAs(as))
 }
 
 // Handle names the function for frames that are no reply. It runs on the session's reader, and takes over bodies.

@@ -12,6 +12,7 @@ import (
 type Store struct {
 	Session *Session
 	Space   proto.Space
+	Owner   proto.Owner
 }
 
 // Set gives the key a value.
@@ -20,7 +21,7 @@ func (s Store) Set(ctx context.Context, key string, value []byte) error {
 		return proto.Refuse(err)
 	}
 	// The frame may still be queued when a cancelled call returns.
-	_, err := s.Session.Call(ctx, proto.Set{Space: s.Space, Key: []byte(key)}, wire.Bytes(append([]byte(nil), value...)))
+	_, err := s.Session.Call(ctx, proto.Set{Space: s.Space, Owner: s.Owner, Key: []byte(key)}, wire.Bytes(append([]byte(nil), value...)))
 	return err
 }
 
@@ -31,7 +32,7 @@ func (s Store) Get(ctx context.Context, key string) ([]byte, error) { return s.g
 func (s Store) GetNow(ctx context.Context, key string) ([]byte, error) { return s.get(ctx, key, true) }
 
 func (s Store) get(ctx context.Context, key string, now bool) ([]byte, error) {
-	f, err := s.Session.Call(ctx, proto.Get{Space: s.Space, Key: []byte(key), Now: now}, nil)
+	f, err := s.Session.Call(ctx, proto.Get{Space: s.Space, Owner: s.Owner, Key: []byte(key), Now: now}, nil)
 	defer f.Body.Release()
 	if err != nil {
 		return nil, err
@@ -42,13 +43,13 @@ func (s Store) get(ctx context.Context, key string, now bool) ([]byte, error) {
 
 // Add adds to the number under the key, and returns the sum.
 func (s Store) Add(ctx context.Context, key string, delta int64) (int64, error) {
-	sum, err := Ask[proto.Sum](ctx, s.Session, proto.Add{Space: s.Space, Key: []byte(key), Delta: delta})
+	sum, err := Ask[proto.Sum](ctx, s.Session, proto.Add{Space: s.Space, Owner: s.Owner, Key: []byte(key), Delta: delta})
 	return sum.Value, err
 }
 
 // Wait returns when all the keys are present.
 func (s Store) Wait(ctx context.Context, keys ...string) error {
-	request := proto.Wait{Space: s.Space}
+	request := proto.Wait{Space: s.Space, Owner: s.Owner}
 	for _, key := range keys {
 		request.Keys = append(request.Keys, []byte(key))
 	}

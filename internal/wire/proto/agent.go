@@ -30,8 +30,12 @@ type Join struct {
 	// What the agent was told of the job, which must agree with what the leader was.
 	Mode         job.Mode
 	Nodes, Ranks int
+	Roles        string // see job.Spec.Shape
 	PerNode      string
 	Spares       int
+
+	// Held is ports of its host, by role and name, for the servers of a rank 0 that it may come to have.
+	Held map[string]map[string]int `json:",omitempty"`
 
 	Port    int            // at which it would lead, if the job can outlive its leader
 	Follows job.Succession // what it last heard from a leader that it has lost
@@ -94,12 +98,14 @@ type (
 
 // Queue gives a task, whose number is the frame's Call, to some of an agent's workers.
 type Queue struct {
+	Role   string
 	Ranks  job.RankSet
 	Driver uint64 // who gets what it prints
 }
 
 // AbortTask has an agent pass Over to the watchers of some ranks.
 type AbortTask struct {
+	Role  string
 	Ranks job.RankSet
 	Over  TaskOver
 }
@@ -141,5 +147,5 @@ type Call struct {
 // Acks answers some requests with OK.
 type Acks struct{ Calls []Call }
 
-// Flush tells an agent that a rank has left, so that its barriers will fail: it holds no arrival back any longer.
-type Flush struct{}
+// Flush tells an agent that a rank has left, so that its gang's barriers will fail: it holds no arrival back any longer.
+type Flush struct{ Role string }

@@ -1,6 +1,7 @@
 package proto
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"strconv"
@@ -28,6 +29,7 @@ const MaxWaits = 4096
 const (
 	EnvJob     = "MUSTER_JOB"
 	EnvSocket  = "MUSTER_SOCKET"
+	EnvRole    = "MUSTER_ROLE"
 	EnvRank    = "MUSTER_RANK" // RANK too, but other tools rewrite that
 	EnvSize    = "MUSTER_SIZE"
 	EnvAttempt = "MUSTER_ATTEMPT"
@@ -48,16 +50,27 @@ const (
 const EnvSlurmTask = "SLURM_TASK_PID"
 
 // NotInherited lists the variables that a job must not take over from the process that starts it.
-var NotInherited = []string{EnvSecret, EnvRank, EnvSize, EnvAttempt, EnvWorker, EnvSlurmTask}
+var NotInherited = []string{EnvSecret, EnvRole, EnvRank, EnvSize, EnvAttempt, EnvWorker, EnvSlurmTask}
 
 // Hello is a client's first request. The reply is a Place.
 type Hello struct {
 	Version int
-	Rank    int // job.Nobody for a client that is no rank; the owner of a Join leaves it to its agent
-	Attempt int // in which the rank was started: its incarnation
+	// Role is the gang that the client belongs to or, if it is no rank, asks about. Without it, that is the only gang, or
+	// else the only pool.
+	Role    string `json:",omitempty"`
+	Rank    int    // job.Nobody for a client that is no rank; the owner of a Join leaves it to its agent
+	Attempt int    // in which the rank was started: its incarnation
 }
 
-// Place tells a client where it is. A rank may get only Job, Size, Rank and Socket.
+// Gang is the role of a client that is a rank.
+func (h Hello) Gang() string { return cmp.Or(h.Role, job.GangName) }
+
+// HelloAs introduces a process, which gives any attempt that it has lived in as its incarnation.
+func HelloAs(p job.Process) Hello {
+	return Hello{Version: wire.Version, Role: p.Role, Rank: p.Rank, Attempt: p.Incarnation}
+}
+
+// Place tells a client where it is. A rank may get only Job, Role, Size, Rank and Socket.
 type Place struct {
 	Job     string
 	Name    string
@@ -66,7 +79,8 @@ type Place struct {
 	Age     time.Duration
 	Command []string
 	Nodes   int
-	Size    int // 0 while agents are still to join
+	Role    string
+	Size    int // of the gang that the client has named, else of all; 0 while agents are still to join
 	Rank    int
 	Socket  string // of the client's agent
 }
@@ -105,21 +119,37 @@ type StoreRequest interface{ In() Space }
 
 func (s Space) In() Space { return s }
 
+// Owner is the role whose store a request is for, if that is not the client's own.
+type Owner string
+
+// OwnerOf returns the Owner that a request names.
+func OwnerOf(request any) string {
+	if owned, can := request.(interface{ owner() Owner }); can {
+		return string(owned.owner())
+	}
+	return ""
+}
+
+func (o Owner) owner() Owner { return o }
+
 type (
 	// Get replies with the value as its body. Unless Now, it waits for the key.
 	Get struct {
 		Space `json:",omitempty"`
+		Owner `json:",omitempty"`
 		Key   []byte
 		Now   bool `json:",omitempty"`
 	}
 	// Set stores the body.
 	Set struct {
 		Space `json:",omitempty"`
+		Owner `json:",omitempty"`
 		Key   []byte
 	}
 	// Add adds to a counter, and replies with the Sum.
 	Add struct {
 		Space `json:",omitempty"`
+		Owner `json:",omitempty"`
 		Key   []byte
 		Delta int64
 	}
@@ -127,6 +157,7 @@ type (
 	// Wait replies when all the keys are present.
 	Wait struct {
 		Space `json:",omitempty"`
+		Owner `json:",omitempty"`
 		Keys  [][]byte
 	}
 	// Barrier replies when every rank has asked. Each space has a barrier of its own.
@@ -151,11 +182,16 @@ type Block struct {
 	Host, Addr  string
 }
 
-// Watch subscribes to Left and to TaskOver, which come with Call 0.
-type Watch struct{}
+// Watch subscribes to Left and to TaskOver, which come with Call 0. Only an agent names the Role.
+type Watch struct {
+	Role string `json:",omitempty"`
+}
 
 // Left tells of ranks that are gone.
-type Left struct{ Ranks []Error }
+type Left struct {
+	Role  string `json:",omitempty"`
+	Ranks []Error
+}
 
 // Waiting tells of a collective that has long been waiting for Ranks, or with no What that the wait is over.
 // Heartbeat is a program's own word that it makes progress, and Advanced tells that it has finished collectives

@@ -10,10 +10,14 @@ type (
 	// Debug makes the client the debugger of a Rank that is at a breakpoint, or with job.Nobody of the only one. The
 	// reply is Debugging. With Tasks it has none, and the client gets the breakpoints in the tasks that it submits.
 	Debug struct {
+		Role  string `json:",omitempty"` // if the job has several, else the only one that has a breakpoint
 		Rank  int
 		Tasks bool
 	}
-	Debugging struct{ Rank int }
+	Debugging struct {
+		Role string
+		Rank int
+	}
 
 	// Prompt has pdb's output as its body. From a rank it is a request, whose reply is OK, with a line of input if it
 	// asks for that. A debugger gets it with a Number, and sends an Answer.

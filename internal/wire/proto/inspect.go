@@ -28,8 +28,9 @@ type Inspect struct {
 	Own   bool // only the ranks under the client's own agent
 }
 
-// Probe asks an agent about its ranks. The answer is Probed, with the same Call.
+// Probe asks an agent about its ranks of one gang. The answer is Probed, with the same Call.
 type Probe struct {
+	Role    string
 	Depth   Depth
 	Port    int    `json:",omitempty"` // if set, the ranks' connections to it are listed
 	Library string `json:",omitempty"` // a part of a shared library's path
@@ -53,8 +54,9 @@ type Probed struct {
 // LongWait is how long a wait lasts before the user is told what it is for.
 const LongWait = 5 * time.Second
 
-// Watching is what an agent says by itself of its ranks' hooks, when that changes.
+// Watching is what an agent says by itself of the hooks in a gang's ranks, when that changes.
 type Watching struct {
+	Role    string
 	Any     bool // some rank has made a group
 	Blocked bool // some rank has been in one collective for LongWait
 }

@@ -29,7 +29,10 @@ type (
 	Outcome struct{ Again bool }
 	// Interrupt tells a watcher, with Call 0, that the attempt is over: calls that wait for other ranks must fail.
 	// Until the next attempt has begun, the stores refuse everything.
-	Interrupt struct{ Cause Error }
+	Interrupt struct {
+		Role  string `json:",omitempty"`
+		Cause Error
+	}
 )
 
 // Interrupted is the error of the waits that a recovery ends.

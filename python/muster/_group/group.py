@@ -220,8 +220,8 @@ class _Attachment:
         self._groups: dict[int, Group] = {}  # those that are open
         self._dropped: list[int] = []  # the handles of closed groups that have been collected
         env = {name: os.environ.get(name, "") for name in ("MUSTER_TRANSPORT", "MUSTER_ENCRYPT")}
-        place = {"Socket": member.socket, "Rank": member.rank, "Attempt": member.attempt, "Task": _job.task}
-        [self.world] = self.control("attach", Env=env, **place)
+        place = {"Socket": member.socket, "Role": member.role, "Rank": member.rank, "Attempt": member.attempt}
+        [self.world] = self.control("attach", Env=env, Task=_job.task, **place)
 
     def control(self, do: str, **fields: object) -> list[Group]:
         with _lock:

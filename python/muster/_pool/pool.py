@@ -30,6 +30,7 @@ class Pool:
 
     `Pool(4)` starts four on this machine, which end with it or with this process. In the driver of `muster drive`
     it attaches to the job's pool instead, as `Pool()` does; `Pool(job=…)` attaches to a served pool by name or id.
+    `role` chooses among a job's pools, from its driver or from a rank of another role.
     `env` has extra variables for new workers, and `start_timeout` is how many seconds a pool's own get to start.
     With `warm`, workers are forked from a parent that has imported the packages which this process has so far.
 
@@ -48,10 +49,11 @@ class Pool:
         env: Mapping[str, str] | None = None,
         start_timeout: float = 60,
         warm: bool = False,
+        role: str | None = None,
     ) -> None:
         if size is not None and operator.index(size) < 1:
             raise ValueError(f"a pool needs at least one worker, not {size}")
-        self._session = session = Session(int(size or 0), job, env or {}, start_timeout, warm)
+        self._session = session = Session(int(size or 0), job, role, env or {}, start_timeout, warm)
         self._dump, self._write = session.packer.dump, session.driver.write
         self._ranks = list(range(session.size))
         self._subset: list[int] | None = None  # those ranks, unless they are all

@@ -26,7 +26,9 @@ _BOOTSTRAP = "import sys; sys.path[:] = sys.argv[1:]; del sys.argv[1:]; from mus
 class Session:
     """The life of a pool's connection, which may outlast the `Pool` while queued tasks finish."""
 
-    def __init__(self, size: int, job: str | None, env: Mapping[str, str], start_timeout: float, warm: bool) -> None:
+    def __init__(
+        self, size: int, job: str | None, role: str | None, env: Mapping[str, str], start_timeout: float, warm: bool
+    ) -> None:
         self.size = size
         self.packer = Packer()
         self._env = [_variable(key, value) for key, value in env.items()]
@@ -40,7 +42,9 @@ class Session:
         self._owned = False
         if job is not None:
             self._agent = Agent("attach", "--", job)
-        elif not inside() or "MUSTER_RANK" in os.environ:
+        elif role is not None and not inside():
+            raise Error(f"Pool(role={role!r}) attaches only within a job; elsewhere give job= too")
+        elif role is None and (not inside() or "MUSTER_RANK" in os.environ):
             if not size:
                 raise Error("Pool() attaches only in the driver of `muster drive`; elsewhere give a size, or job=")
             if size > _MAX_WORKERS:
@@ -50,7 +54,7 @@ class Session:
         self.driver = Driver(connection)
         _sessions.add(self)
         try:
-            self.job = self.driver.request(hello()).wait()[0][0]["Job"]
+            self.job = self.driver.request(hello(role=role)).wait()[0][0]["Job"]
             if terminal.present():
                 connection.send(message("Debug", Tasks=True))
             self.open()

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 FOLDER = __file__.rpartition("/")[0]
 DUMP_STACKS = 60  # a real-time signal that nothing else is known to use
-pid = rank = None  # of the rank, which a forked child is not
+pid = role = rank = None  # of the rank, which a forked child is not
 
 
 def part(name: str) -> "Any":
@@ -48,8 +48,8 @@ class _Trigger:
 
 def enter_rank() -> None:
     """Sets up this process as a rank. A rank that is forked from a warm parent calls it after the fork."""
-    global pid, rank
-    pid, rank, trigger = os.getpid(), os.getenv("MUSTER_RANK"), _Trigger()
+    global pid, role, rank
+    pid, role, rank, trigger = os.getpid(), os.getenv("MUSTER_ROLE"), os.getenv("MUSTER_RANK"), _Trigger()
     try:
         if sys.breakpointhook is sys.__breakpointhook__:
             sys.breakpointhook = trigger

@@ -80,7 +80,7 @@ class _Connection:
             self._socket.connect(os.environ["MUSTER_SOCKET"])
         threading.Thread(target=self._read, args=(on_interrupt,), name="muster-debugger", daemon=True).start()
         rank, attempt = int(os.environ["MUSTER_RANK"]), int(os.environ["MUSTER_ATTEMPT"])
-        self.request("Hello", b"", Version=_VERSION, Rank=rank, Attempt=attempt)
+        self.request("Hello", b"", Version=_VERSION, Role=os.getenv("MUSTER_ROLE"), Rank=rank, Attempt=attempt)
 
     def request(self, name: str, body: bytes, **fields: object) -> bytes | None:
         """Returns the body of the reply, or None for an error."""

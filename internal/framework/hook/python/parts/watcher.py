@@ -142,6 +142,7 @@ class _Watcher:
 
     def tell(self, report: dict[str, Any] | None) -> None:
         news = {
+            "Role": _hook.role,
             "Rank": int(_hook.rank),
             "PID": _hook.pid,
             "Thread": self.thread,
