@@ -41,7 +41,7 @@ func (m *Machine) succeeded(r *role, v job.Verdict) {
 		m.record(r, v)
 		m.do(job.Finished{Role: r.Name})
 	}
-	if r.Name == m.spec.Until {
+	if r.Name == m.spec.Until && !m.failing() {
 		m.decide(v)
 		m.windDown()
 	}
@@ -50,6 +50,11 @@ func (m *Machine) succeeded(r *role, v job.Verdict) {
 // endsJob reports whether the role's present attempt ends the job if it has failed.
 func (r *role) endsJob() bool {
 	return r.phase != idle && (r.Kind == job.Driver || r.Kind == job.Program && !r.mayRestart())
+}
+
+// failing reports whether a gang has failed beyond its budget, and so is about to end the job. No success may hide that.
+func (m *Machine) failing() bool {
+	return slices.ContainsFunc(m.gangs, func(r *role) bool { return r.failed() && r.endsJob() })
 }
 
 // failedSooner reports whether another role is on its way to ending the job, for a cause that came before this one's.
@@ -101,7 +106,7 @@ func (m *Machine) driverEnded(r *role) {
 	next := slices.IndexFunc(m.roles, func(other *role) bool { return other.After == r.Name })
 	switch {
 	case m.final:
-	case served == nil && preceded && v.ExitCode != 0:
+	case served == nil && (preceded || v.ExitCode == 0 && m.failing()):
 		m.finalize()
 	case served == nil:
 		m.decide(v)

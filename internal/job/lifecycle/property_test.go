@@ -34,6 +34,9 @@ func TestEveryJobKeepsItsPromises(t *testing.T) {
 		} else if mode == job.Run && !stopper {
 			spec.Gang().MaxRestarts, spec.MinNodes = rapid.IntRange(0, 2).Draw(t, "restarts"), rapid.IntRange(0, 2).Draw(t, "fewest nodes")
 		}
+		if !stopper && len(spec.Roles) == len(job.NewSpec(mode).Roles) && spec.MinNodes == 0 && rapid.Bool().Draw(t, "roles") {
+			splitGang(t, &spec)
+		}
 		w := &world{t: t, spec: spec, now: time.Unix(1, 0), live: map[job.Process]int{}, lost: map[int]bool{}, told: map[string]time.Time{}}
 		w.known, w.inside, w.waiting = map[placed]bool{}, map[job.Process]bool{}, map[job.Process]bool{}
 		w.machine = New(spec, slog.New(slog.DiscardHandler), w.now)
@@ -63,6 +66,17 @@ func TestEveryJobKeepsItsPromises(t *testing.T) {
 			t.Fatalf("it ended %s after the signal", w.now.Sub(w.signalled))
 		}
 	})
+}
+
+// splitGang makes two roles of the gang. Under a driver, the second may be a pool or a program.
+func splitGang(t *rapid.T, spec *job.Spec) {
+	a, b := *spec.Gang(), *spec.Gang()
+	a.Name, b.Name, a.Ranks = "a", "b", rapid.IntRange(1, 3).Draw(t, "ranks of a")
+	b.Ranks -= a.Ranks
+	if rapid.Bool().Draw(t, "program") {
+		b.Kind, spec.Until = job.Program, rapid.SampledFrom([]string{"", "b"}).Draw(t, "until")
+	}
+	spec.Roles, spec.Stdin = slices.Replace(spec.Roles, 0, 1, a, b), job.Process{}
 }
 
 // world has processes that only SIGKILL ends, or chance.
@@ -110,6 +124,9 @@ func (w *world) befall(c *cause) {
 }
 
 func (w *world) judge(v job.Verdict) {
+	if w.spec.HasRoles() && w.spec.Gang().MaxRestarts > 0 { // the first cause may be one that its role outlives
+		return
+	}
 	if w.cause != nil && (cause{v.Reason, v.ExitCode}) != *w.cause {
 		w.t.Fatalf("the first cause was %+v, but the verdict is %q", *w.cause, v.Lines)
 	}
@@ -148,7 +165,7 @@ func (w *world) step(event job.Event) {
 				w.pending = append(w.pending, job.Cleared{Role: a.Role, Node: i})
 			}
 		case job.Record:
-			if w.spec.Mode == job.Run {
+			if w.spec.Mode == job.Run && !w.spec.HasRoles() {
 				w.judge(a.Verdict)
 				w.troubled, w.cause = w.recoverable, nil // a recovery may bring trouble of its own
 			}
@@ -267,16 +284,17 @@ func (w *world) disturb() {
 	if next := w.machine.Deadline(); !next.IsZero() && next.Before(w.now) {
 		w.now = next
 	}
-	gang, p := job.GangName, job.Process{Role: job.GangName, Rank: rapid.IntRange(0, 3).Draw(w.t, "rank"), Incarnation: w.machine.gangs[0].view.Attempt}
+	r := w.machine.gangs[rapid.IntRange(0, len(w.machine.gangs)-1).Draw(w.t, "gang")]
+	gang, p := r.Name, job.Process{Role: r.Name, Rank: rapid.IntRange(0, 3).Draw(w.t, "rank"), Incarnation: r.view.Attempt}
 	switch rapid.IntRange(0, 17).Draw(w.t, "kind") {
 	default:
 		if w.recoverable {
 			w.call(p.Rank, job.Leaving{Error: tails[rapid.SampledFrom([]string{"", "victim", "waiter", "raised"}).Draw(w.t, "error")]})
-		} else if w.spec.Gang().Kind == job.Workers {
+		} else if r.Kind == job.Workers {
 			for _, p := range w.processes() {
 				w.step(job.Ready{Process: p})
 			}
-			if w.machine.Running(job.GangName) && rapid.Bool().Draw(w.t, "repair") {
+			if w.machine.Running(gang) && rapid.Bool().Draw(w.t, "repair") {
 				w.step(job.Repair{Role: gang})
 			}
 		}
@@ -287,13 +305,13 @@ func (w *world) disturb() {
 	case 6:
 		w.step(rapid.SampledFrom([]job.Event{job.Ready{Process: p}, job.Drained{Role: gang}}).Draw(w.t, "event"))
 	case 7:
-		if w.spec.Gang().Kind == job.Workers {
+		if r.Kind == job.Workers {
 			w.step(job.Opened{Role: gang})
 		}
 	case 8:
 		w.signal(syscall.SIGTERM)
 	case 9:
-		if w.machine.Running(job.GangName) {
+		if w.machine.Running(gang) {
 			w.befall(&cause{job.ReasonTimeout, job.ExitTimeout})
 			w.step(job.Hung{Role: gang, Verdict: job.Failure(job.ExitTimeout, os.ErrDeadlineExceeded)})
 		}

@@ -88,7 +88,7 @@ func (m *Machine) killAll() {
 func (m *Machine) stopAsked(now bool) {
 	if len(m.pools()) == 0 || m.spec.HasDriver() {
 		m.gotSignal(job.Signalled{Signal: syscall.SIGTERM})
-	} else if m.outcome == nil { // this is how a served pool is meant to end
+	} else if m.outcome == nil && !m.failing() { // this is how a served pool is meant to end
 		m.decide(job.Verdict{Reason: job.ReasonOK})
 		m.drain(m.now.Add(m.spec.Grace))
 		m.hurryAt = m.now.Add(m.spec.Grace + m.spec.FailGrace)
