@@ -35,7 +35,7 @@ func (g *Group) Size() int { return len(g.group.Ranks) }
 func (g *Group) Ranks() []int { return slices.Clone(g.group.Ranks) }
 
 // Store returns the store of this rank's role.
-func (g *Group) Store() *Store { return &Store{client.Store{Session: g.group.World.Session}, g} }
+func (g *Group) Store() *Store { return &Store{client.Store{Session: g.group.World.Home().Session}, g} }
 
 // Barrier returns when every member has called it.
 func (g *Group) Barrier(ctx context.Context) error {
@@ -93,8 +93,8 @@ func (g *Group) Lookup(name string) (group *Group, found bool) {
 }
 
 // Close, on the group that [Init] or [Join] returned, ends that group and those got from it: their calls fail with
-// [ErrClosed]. On any other group it frees the name, and the memory once nothing refers to the group. It may be
-// called again.
+// [ErrClosed]. On any other group it frees the name, and the memory once nothing refers to the group; a bridge
+// also ends. It may be called again.
 func (g *Group) Close() error {
 	if g.owner {
 		g.ref.release()

@@ -24,6 +24,10 @@ TORCH_SUM = PROGRAMS / "torch_sum.py"
 MPI_SUM = PROGRAMS / "mpi_sum.py"
 
 
+def roles(*described):
+    return [word for role in described for word in ("--role", role)]
+
+
 def places(*counts):
     """What PLACE prints with this many ranks on n1, n2 and so on."""
     seats = [(local, count, node) for node, count in enumerate(counts) for local in range(count)]

@@ -12,15 +12,11 @@ import pytest
 
 import beds
 from beds.network import Network
-from gangs import MPI_SUM, TORCH_SUM, agents, await_agents, finish, sums
+from gangs import MPI_SUM, TORCH_SUM, agents, await_agents, finish, roles, sums
 from harness import eventually, reserved_port
 
 # Says its role, attempt, rank and pid, and stays until there is a file `end`.
 UNTIL_TOLD = ["sh", "-c", "echo up $MUSTER_ROLE $MUSTER_ATTEMPT $RANK $$; until [ -e end ]; do sleep 0.05; done"]
-
-
-def roles(*described):
-    return [word for role in described for word in ("--role", role)]
 
 
 def pid_of(job, role, attempt, rank):

@@ -33,7 +33,7 @@ func init() {
 func main() {}
 
 type request struct {
-	Do string // attach, close, lookup, subgroup, mesh or forget
+	Do string // attach, close, lookup, subgroup, mesh, bridge or forget
 
 	// To attach. Env has the variables that steer collectives, as Go read the environment only when it was loaded.
 	Socket, Role  string
@@ -45,6 +45,7 @@ type request struct {
 	Name  string
 	Ranks []int
 	Axes  []world.Axis
+	Parts []proto.Part
 
 	Dropped []int // handles that the caller will not use again; any request may have some
 }
@@ -143,6 +144,9 @@ func (r request) serve() ([]*world.Group, error) {
 		return []*world.Group{g}, err
 	case "mesh":
 		return g.Mesh(r.Axes)
+	case "bridge":
+		g, err = g.World.Bridge(context.Background(), r.Name, r.Parts)
+		return []*world.Group{g}, err
 	case "forget":
 		g.Forget()
 		return nil, nil

@@ -22,6 +22,8 @@ func (h Hold) String() string {
 	switch {
 	case h.Mismatch != "":
 		return h.Wait.String() + ", but " + printable.Line(h.Mismatch)
+	case h.Outside && h.Kind != status.ForKey:
+		return h.Wait.String() + " for " + h.Wait.For
 	case h.For != nil && h.Kind != status.ForKey:
 		return h.Wait.String() + " for " + h.For.Named()
 	}

@@ -64,9 +64,10 @@ func (e Exit) How() string {
 func (e Exit) String() string { return fmt.Sprintf("%+v, pid %d, %s", e.Process, e.PID, e.How()) }
 
 // Departure tells a process that waits for this one why it waits in vain.
-func (e Exit) Departure() string { return fmt.Sprintf("lost rank %d, which %s", e.Rank, e.what()) }
+func (e Exit) Departure() string { return fmt.Sprintf("lost rank %d, which %s", e.Rank, e.Fate()) }
 
-func (e Exit) what() string {
+// Fate completes "the rank", for those who needed it.
+func (e Exit) Fate() string {
 	switch {
 	case e.Lost:
 		return "died or was cut off"

@@ -36,6 +36,7 @@ type attempt struct {
 	watchers map[*conn]bool // agents
 
 	collectives map[*client]collectiveWait
+	failedLast  map[int]bool // by rank: a pool's latest task there has
 	watchdog    watchdog
 	hintChecks  int
 	inspected   bool // after a failure
@@ -44,7 +45,7 @@ type attempt struct {
 func newAttempt(role string, t *timeline) *attempt {
 	a := &attempt{
 		view: job.View{Role: role}, key: make([]byte, 32), spaces: newSpaces(), services: &framework.Services{}, timeline: t,
-		watchers: map[*conn]bool{}, collectives: map[*client]collectiveWait{},
+		watchers: map[*conn]bool{}, collectives: map[*client]collectiveWait{}, failedLast: map[int]bool{},
 	}
 	rand.Read(a.key)
 	return a
@@ -136,6 +137,7 @@ func (g *gang) nextAttempt(start job.Start) {
 		next.services.Interrupt()
 		next.leader = last.leader
 	}
+	g.endBridges()
 	last.close()
 	g.failKeyWaits(why)
 	g.attempt = next
@@ -197,6 +199,7 @@ func (g *gang) gone(exit job.Exit) {
 	a := g.attempt
 	g.timeline.exited(exit)
 	g.breakpoints.exited(exit.Rank)
+	g.leaveBridges(exit)
 	a.gone = append(a.gone, proto.Departed(exit))
 	if len(a.gone) == 1 {
 		g.tellAgents(proto.Flush{Role: g.role.Name})

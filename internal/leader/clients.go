@@ -36,6 +36,8 @@ type client struct {
 	peer        *client          // to which all its frames go, after that
 	breakpoint  *breakpoint
 	debugger    *debugger
+	bridge      *bridge // which all its requests are about
+	position    int     // in that
 }
 
 func (c *client) send(f wire.Frame) {
@@ -170,6 +172,9 @@ func (l *Leader) detach(c *client) {
 	if c.peer != nil {
 		c.peer.reply(0, proto.Detach{})
 	}
+	if c.bridge != nil {
+		c.bridge.detached(c)
+	}
 	if g := c.gang; g != nil {
 		g.attempt.noteCollective(c, proto.Waiting{})
 		g.breakpoints.detached(c)
@@ -195,6 +200,9 @@ func (l *Leader) serve(c *client, f wire.Frame, since time.Time) error {
 			return err
 		}
 	}
+	if c.bridge != nil {
+		return c.bridge.serve(c, f)
+	}
 	if role := proto.OwnerOf(f.Message); role != "" {
 		return l.visitStore(c, f, role)
 	}
@@ -210,6 +218,8 @@ func (l *Leader) serve(c *client, f wire.Frame, since time.Time) error {
 		return l.exec(c, f.Call, m.Node)
 	case proto.Output:
 		return l.mergeOutput(c, f, m)
+	case proto.Bridge:
+		return l.joinBridge(c, f.Call, m)
 	case proto.Debug:
 		return l.debug(c, f.Call, m)
 	case proto.Locate:
@@ -231,7 +241,7 @@ func (g *gang) checkRank(p job.Process, request any) error {
 		return fmt.Errorf("the job has no %s of attempt %d now", job.RankSet{p.Rank}.NamedIn(p.Role), p.Incarnation)
 	}
 	switch request.(type) {
-	case proto.StoreRequest, proto.Locate:
+	case proto.StoreRequest, proto.Locate, proto.Bridge:
 		if a.interrupted != nil {
 			return *a.interrupted
 		}

@@ -54,6 +54,7 @@ type Leader struct {
 
 	whole      job.Plan // of all gangs; its Size is 0 until all agents have joined
 	gangs      []*gang
+	bridges    map[*bridge]bool          // that have a member
 	singles    map[string]int            // the node of each role that is one process
 	successors proto.Successors          // as last published
 	allowed    atomic.Pointer[addresses] // for the frameworks' servers, which outlast a move to a spare
@@ -69,7 +70,8 @@ func Start(config Config) (*Leader, wire.Link) {
 	l := &Leader{
 		Config: config, loop: loop.New(), done: make(chan struct{}), started: now,
 		lifecycle: lifecycle.New(config.Spec, config.Log, now),
-		agents:    map[int]*conn{}, clients: map[pool.Client]*client{}, singles: map[string]int{}, probes: probes{open: map[uint64]*probe{}},
+		agents:    map[int]*conn{}, clients: map[pool.Client]*client{}, singles: map[string]int{},
+		bridges: map[*bridge]bool{}, probes: probes{open: map[uint64]*probe{}},
 	}
 	if from := l.Succeeds; from != nil {
 		l.lifecycle = lifecycle.Succeed(l.Spec, l.Log, now, from.Succession, from.Cause, from.Exited)

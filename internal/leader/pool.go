@@ -65,6 +65,7 @@ func (g *gang) stepPool(event any) {
 			g.attempt.failBarriers(a.Why, func(w *wait) bool { return w.task == a.Task })
 		case pool.Finished:
 			g.timeline.finished(a)
+			g.attempt.failedLast[a.Rank] = a.Error != ""
 			g.attempt.watchdog.moved = true
 			g.abortOrphanedWaits()
 		case pool.Overlapped:
@@ -113,7 +114,7 @@ func (g *gang) abortOrphanedWaits() {
 
 // abortOrphanedWait ends a client's wait in a collective for a rank that is not in its task.
 func (g *gang) abortOrphanedWait(c *client) {
-	if g.pool == nil {
+	if g.pool == nil || c.bridge != nil {
 		return
 	}
 	linked := func(rank int) bool {

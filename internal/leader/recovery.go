@@ -56,6 +56,7 @@ func (g *gang) interrupt(why proto.Error) {
 	for agent := range a.watchers {
 		agent.tell(proto.Interrupt{Role: g.role.Name, Cause: why})
 	}
+	g.endBridges()
 	g.failKeyWaits(why)
 	a.failBarriers(why, func(*wait) bool { return true })
 	a.services.Interrupt()

@@ -52,6 +52,7 @@ func (l *Leader) checkStalls() {
 		m.failPartialBarriers()
 		m.hintAtUnusedStore()
 	}
+	l.failHopelessBridges()
 	if longest.What != "" || l.showsWait {
 		l.showsWait = longest.What != ""
 		l.announce(longest)

@@ -29,10 +29,12 @@ type keyRequest struct {
 	get   bool
 }
 
+func newSpace() *space { return &space{store.New(), barrier{}, map[*wait]keyRequest{}} }
+
 func newSpaces() map[proto.Space]*space {
 	spaces := map[proto.Space]*space{}
 	for _, name := range []proto.Space{proto.UserSpace, proto.PMISpace, proto.InitSpace, proto.LinksSpace} {
-		spaces[name] = &space{store.New(), barrier{}, map[*wait]keyRequest{}}
+		spaces[name] = newSpace()
 	}
 	return spaces
 }
@@ -97,6 +99,10 @@ func (g *gang) serveStore(c *client, f wire.Frame, name proto.Space) error {
 	if err != nil {
 		return err
 	}
+	return g.serveSpace(c, f, s, name)
+}
+
+func (g *gang) serveSpace(c *client, f wire.Frame, s *space, name proto.Space) error {
 	switch m := f.Message.(type) {
 	case proto.Set:
 		if err := store.CheckSize(string(m.Key), f.Body.Len()); err != nil {
@@ -121,18 +127,18 @@ func (g *gang) serveStore(c *client, f wire.Frame, name proto.Space) error {
 		if _, present := s.Get(key); m.Now && !present {
 			return proto.Error{Kind: proto.KindAbsent, Message: "no key " + strconv.Quote(key)}
 		}
-		return g.awaitKeys(c, f.Call, keyRequest{name, []string{key}, true}, time.Now())
+		return g.awaitKeys(c, f.Call, s, keyRequest{name, []string{key}, true}, time.Now())
 	case proto.Wait:
 		keys := make([]string, len(m.Keys))
 		for i, key := range m.Keys {
 			keys[i] = string(key)
 		}
-		return g.awaitKeys(c, f.Call, keyRequest{name, keys, false}, time.Now())
+		return g.awaitKeys(c, f.Call, s, keyRequest{name, keys, false}, time.Now())
 	}
 	return nil
 }
 
-func (g *gang) awaitKeys(c *client, call uint64, request keyRequest, since time.Time) error {
+func (g *gang) awaitKeys(c *client, call uint64, s *space, request keyRequest, since time.Time) error {
 	keys := request.keys
 	if err := c.checkWait(call); err != nil {
 		return err
@@ -147,7 +153,7 @@ func (g *gang) awaitKeys(c *client, call uint64, request keyRequest, since time.
 	if c.waitBytes+bytes > maxWaitBytes {
 		return fmt.Errorf("the keys that this client waits for would take more than %d bytes", maxWaitBytes)
 	}
-	s, w := g.attempt.spaces[request.space], c.await(call, since)
+	w := c.await(call, since)
 	s.keyWaits[w] = request
 	c.waitBytes += bytes
 	w.ended = func() {
@@ -213,7 +219,7 @@ func (g *gang) carryKeyWaits(last *attempt) {
 	for w, request := range last.spaces[proto.UserSpace].keyWaits {
 		w.withdraw()
 		w.end()
-		if err := g.awaitKeys(w.client, w.call, request, w.since); err != nil {
+		if err := g.awaitKeys(w.client, w.call, g.attempt.spaces[proto.UserSpace], request, w.since); err != nil {
 			w.client.reply(w.call, proto.AsError(err))
 		}
 	}

@@ -46,7 +46,19 @@ func (g *gang) waits() map[int]*status.Wait {
 		note(w.client.Rank, status.Wait{Kind: status.ForKey, What: what, Outside: owner != g}, w.since)
 	})
 	for c, w := range a.collectives {
-		note(c.Rank, status.Wait{Kind: status.InCollective, What: w.What, For: w.Ranks.String(), Missing: w.Ranks}, w.since)
+		wait := status.Wait{Kind: status.InCollective, What: w.What, For: w.Ranks.String(), Missing: w.Ranks}
+		if b := c.bridge; b != nil {
+			awaited := b.awaitedBy(c)
+			wait.For, wait.Missing = b.labels(awaited), nil
+			for _, position := range awaited {
+				if p := b.places[position]; p.gang == g {
+					wait.Missing = append(wait.Missing, p.rank)
+				}
+			}
+			slices.Sort(wait.Missing)
+			wait.Outside = len(wait.Missing) < len(awaited)
+		}
+		note(c.Rank, wait, w.since)
 	}
 	return waits
 }

@@ -6,7 +6,7 @@ from muster._job import barrier, heartbeat, init, rank, release, role, state, wo
 
 TYPE_CHECKING = False  # importing typing would slow every worker's start
 if TYPE_CHECKING:
-    from muster._group.group import Group, group, mesh, task_group, world
+    from muster._group.group import Group, bridge, group, mesh, task_group, world
     from muster._pool.pool import Pool
     from muster._pool.stream import Stream
     from muster._recovery.catch_up import catch_up
@@ -23,6 +23,7 @@ __all__ = [
     "TaskError",
     "Timeout",
     "barrier",
+    "bridge",
     "catch_up",
     "group",
     "heartbeat",
@@ -42,7 +43,7 @@ __all__ = [
 
 # Names that are imported on first use, since most workers never need them.
 _LAZY = {"Pool": "muster._pool.pool", "Stream": "muster._pool.stream"}
-_LAZY |= dict.fromkeys(["Group", "group", "mesh", "task_group", "world"], "muster._group.group")
+_LAZY |= dict.fromkeys(["Group", "bridge", "group", "mesh", "task_group", "world"], "muster._group.group")
 _LAZY |= dict.fromkeys(["Store", "store"], "muster._store")
 _LAZY |= {"catch_up": "muster._recovery.catch_up", "recoverable": "muster._recovery.recoverable"}
 

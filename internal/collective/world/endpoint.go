@@ -32,6 +32,11 @@ func (w *World) Listen(ctx context.Context) error {
 
 // open returns the endpoint, which the first call makes.
 func (w *World) open(ctx context.Context) (*collective.Endpoint, error) {
+	if w.bridge != nil {
+		if err := w.awaitMembers(ctx); err != nil {
+			return nil, err
+		}
+	}
 	select {
 	case w.opening <- struct{}{}:
 		defer func() { <-w.opening }()

@@ -21,12 +21,18 @@ func (w *World) Explain(err error) error {
 		}
 		return err
 	}
+	if w.bridge != nil {
+		w.bridge.failed.Store(true)
+	}
 	switch failure.Reason {
 	case collective.Gone:
 		rank := failure.Ranks[0]
 		departure := w.departure(rank)
 		if departure.Rank == job.Nobody { // the peer only went with its job
 			return departure
+		}
+		if w.bridge != nil && departure.Kind != "" { // only the leader knows what becomes of the rank's role
+			return w.aboutBridge(departure)
 		}
 		return explained{err, proto.Error{Kind: proto.KindRankDied, Rank: rank, ExitCode: departure.ExitCode}}
 	case collective.Aborted, collective.MovedOn:
@@ -42,7 +48,10 @@ func (w *World) Explain(err error) error {
 // departure waits a little, since a rank's links close before its agent can say how it ended. It waits only once: a
 // rank that has closed its groups may well live on.
 func (w *World) departure(rank int) proto.Error {
-	const timeout, step = 250 * time.Millisecond, time.Millisecond
+	timeout, step := 250*time.Millisecond, time.Millisecond
+	if w.bridge != nil { // the leader always tells, but may itself wait for the rank's exit
+		timeout = 5 * time.Second
+	}
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if w.firstLoss.IsZero() {

@@ -47,9 +47,13 @@ func (w *World) Lookup(name string) *Group {
 	return w.named[name]
 }
 
-// Forget frees the group's name and its buffers, unless it is the world.
+// Forget frees the group's name and its buffers, unless it is the world. It closes a bridge.
 func (g *Group) Forget() {
 	w := g.World
+	if w.bridge != nil && g == w.all {
+		w.Home().closeBridges(func(b *World) bool { return b == w })
+		return
+	}
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if g != w.all && w.named[g.Name] == g {
@@ -99,7 +103,7 @@ func (w *World) register(groups []*Group) error {
 		case g.Name == "":
 			return errors.New("a group needs a name")
 		case old == nil:
-		case slices.Equal(old.Ranks, g.Ranks):
+		case slices.Equal(old.Ranks, g.Ranks) && old.World == w:
 			groups[i] = old
 		default:
 			return fmt.Errorf("the name %q belongs to the group of ranks %v: close that one before naming ranks %v so",

@@ -29,6 +29,7 @@ func (w *World) forgetLosses() {
 
 // Reset answers a [proto.Reset]. It closes every group but that of all ranks, whose next call makes new links.
 func (w *World) Reset() {
+	w.closeBridges(every)
 	w.opening <- struct{}{}
 	defer func() { <-w.opening }()
 	w.mu.Lock()

@@ -26,6 +26,10 @@ type World struct {
 	Session    *client.Session
 	Rank, Size int
 
+	self     job.Process
+	socket   string     // of its agent
+	bridge   *bridge    // nil for the world of a role
+	bridging sync.Mutex // held while one is made
 	all      *Group
 	getenv   func(string) string
 	progress Throttle
@@ -43,6 +47,7 @@ type World struct {
 	lossOrder []int        // the first is blamed
 	dissolved *proto.Error // the cause of a recovery, which ends this world
 	named     map[string]*Group
+	bridges   []*World // replaced, and never changed
 	unasked   func(wire.Frame)
 	closed    bool
 	firstLoss time.Time // when a call first failed for want of a rank
@@ -61,7 +66,7 @@ func Find(ctx context.Context) (*World, error) {
 	if err != nil {
 		return nil, err
 	}
-	w := &World{getenv: os.Getenv}
+	w := &World{getenv: os.Getenv, self: client.Self()}
 	return w.start(session, place), nil
 }
 
@@ -79,7 +84,7 @@ func Attach(ctx context.Context, socket string, self job.Process, env map[string
 	if err != nil {
 		return nil, err
 	}
-	w := &World{getenv: func(name string) string { return env[name] }}
+	w := &World{getenv: func(name string) string { return env[name] }, self: self}
 	return w.start(session, place), nil
 }
 
@@ -103,20 +108,34 @@ func Host(ctx context.Context, order launch.Order) (*World, error) {
 }
 
 func (w *World) start(session *client.Session, place proto.Place) *World {
-	w.Session, w.Rank, w.Size = session, place.Rank, place.Size
-	w.opening, w.aborts, w.gone = make(chan struct{}, 1), map[uint64]error{}, map[int]proto.Error{}
-	w.all = &Group{World: w, Name: worldName, Rank: w.Rank, Ranks: job.RanksWhere(w.Size, func(int) bool { return true })}
-	w.named = map[string]*Group{worldName: w.all}
-	session.Handle(w.handleFrame)
-	w.helpers.Go(func() {
-		<-session.Done()
-		if err := session.Err(); !errors.Is(err, client.ErrClosed) {
-			w.loseSession(sessionLost(err))
-		}
-	})
+	w.socket, w.self.Role, w.self.Rank = place.Socket, place.Role, place.Rank
+	w.follow(session)
+	w.takePlace(worldName, place.Rank, place.Size)
 	// Later requests queue behind this one, so nothing is gained by waiting for its reply.
 	session.Send(wire.Frame{Message: proto.Watch{}, Call: session.Expect(func(wire.Frame) bool { return true })})
 	return w
+}
+
+// follow has the world take the news that a session brings.
+func (w *World) follow(session *client.Session) {
+	w.Session, w.opening, w.aborts, w.gone = session, make(chan struct{}, 1), map[uint64]error{}, map[int]proto.Error{}
+	session.Handle(w.handleFrame)
+}
+
+func (w *World) takePlace(name string, rank, size int) {
+	w.Rank, w.Size = rank, size
+	w.all = &Group{World: w, Name: name, Rank: rank, Ranks: job.RanksWhere(size, func(int) bool { return true })}
+	w.named = map[string]*Group{name: w.all}
+	w.helpers.Go(func() {
+		<-w.Session.Done()
+		if err := w.Session.Err(); !errors.Is(err, client.ErrClosed) {
+			lost := sessionLost(err)
+			if w.bridge != nil { // the job's verdict names no position in it
+				lost.Rank = job.Nobody
+			}
+			w.loseSession(lost)
+		}
+	})
 }
 
 // sessionLost explains the end of the session. Unless the agent has named a rank, it is no rank's fault.
@@ -147,6 +166,8 @@ func (w *World) handleFrame(f wire.Frame) {
 		w.abort(m.Task, errors.New(m.Why))
 	case proto.Interrupt:
 		w.dissolve(m.Cause)
+	case proto.Formed:
+		close(w.bridge.formed)
 	case proto.Reset:
 		w.forgetLosses()
 	}
@@ -194,7 +215,7 @@ func (w *World) abort(task uint64, cause error) {
 // BeginTask says that this rank starts a pool's task. Its calls match only those of the same task, and groups that
 // had failed work again.
 func (w *World) BeginTask(number uint64) {
-	w.requests.abandon()
+	w.abandonRequests()
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	w.task, w.taskOver = number, false
@@ -220,10 +241,11 @@ func (w *World) Close() {
 	endpoint := w.endpoint
 	w.closed = true
 	w.mu.Unlock()
+	w.closeBridges(every)
 	if endpoint != nil { // first, as what it still has to deliver may need an address from the store
 		endpoint.Close()
 	}
 	w.Session.Close()
-	w.requests.abandon()
+	w.abandonRequests()
 	w.helpers.Wait()
 }

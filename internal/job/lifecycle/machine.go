@@ -220,6 +220,13 @@ func (m *Machine) NodeOf(p job.Process) (node int, member bool) {
 // Running reports whether a gang's ranks have started, and nothing has begun to end them.
 func (m *Machine) Running(gang string) bool { return m.stage == begun && m.role(gang).phase == running }
 
+// Renews reports whether a gang's attempt is over or failing, and another is to follow.
+func (m *Machine) Renews(gang string) bool {
+	r := m.role(gang)
+	restarts := r.Kind == job.Program && r.phase != idle && r.mayRestart() && (r.cause != nil || r.evidence.Troubled())
+	return !m.ending() && (r.wanted || r.phase == recovering || restarts)
+}
+
 // Begun reports whether the job has all the agents that it needs.
 func (m *Machine) Begun() bool { return m.stage != joining }
 

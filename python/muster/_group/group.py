@@ -204,7 +204,7 @@ class Group:
         return {group.name: group for group in self._control("mesh", Axes=shape)}
 
     def close(self) -> None:
-        """Free the group's name for other ranks. Its memory goes once nothing refers to it."""
+        """Free the group's name for other ranks. Its memory goes once nothing refers to it. A bridge ends."""
         self._control("forget")
         self._attachment.forget(self)
 
@@ -275,7 +275,25 @@ def group(name: str) -> Group:
     """The group that any part of this process has made under this name."""
     if found := world()._control("lookup", Name=name):
         return found[0]
-    raise Error(f"rank {_job.rank()} has no group named {name!r}: mesh, split or subgroup makes one")
+    raise Error(f"rank {_job.rank()} has no group named {name!r}: mesh, split, subgroup or bridge makes one")
+
+
+def bridge(name: str, /, **members: Iterable[int] | None) -> Group | None:
+    """A group across roles, as in `bridge("weights", trainer=[0], generator=None)`, where None is every rank.
+
+    Its ranks are the members in that order, and any other rank gets None. It waits for nobody; the first call on it
+    does. Once a member has died or its role has begun a new attempt, calls raise `RankDied`. After any failure,
+    this gives a new group. Until then the same name gives the same one.
+    """
+    parts = [
+        {"Role": role, "Ranks": None if ranks is None else [operator.index(rank) for rank in ranks]}
+        for role, ranks in members.items()
+    ]
+    home = world()
+    earlier, found = home._control("lookup", Name=name), home._control("bridge", Name=name, Parts=parts)
+    if earlier and earlier != found:
+        home._attachment.forget(earlier[0])
+    return found[0] if found else None
 
 
 def task_group() -> Group:
