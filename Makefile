@@ -77,6 +77,7 @@ bench: build $(VENV)/.ready
 	@$(VENV)/bin/python bench/collectives.py
 	@$(VENV)/bin/python bench/python_collectives.py
 	@go run ./bench/connect
+	@$(VENV)/bin/python bench/bridge.py
 	@$(VENV)/bin/python bench/store.py
 	@$(VENV)/bin/python bench/recovery.py
 	@go run ./bench/scale

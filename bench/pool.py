@@ -1,20 +1,16 @@
-"""Times a pool of 4 Python workers beside mpi4py.futures, Ray and ipyparallel. Then watches its memory.
-
-Each contender runs in a network namespace that has only loopback, since Ray calls a public address to learn its own.
-"""
+"""Times a pool of 4 Python workers beside mpi4py.futures, Ray and ipyparallel. Then watches its memory."""
 
 import argparse
 import json
 import os
 import statistics
-import subprocess
 import time
 from functools import partial
 from pathlib import Path
 
-from figures import BEDS, ENV, Comparison, head, line
+from figures import Comparison, head, line
+from peers import PEERS, run_isolated, start_ray
 
-PEERS = BEDS / "peers/bin"
 WORKERS = 4
 
 
@@ -43,15 +39,11 @@ def with_mpi4py():
         yield lambda *task: [future.result() for future in [pool.submit(*task) for _ in range(WORKERS)]]
 
 
-def start_ray(ray):
-    ray.init(num_cpus=WORKERS, include_dashboard=False, log_to_driver=False, _node_ip_address="127.0.0.1")
-
-
 def with_ray():
     import ray
 
     yield
-    start_ray(ray)
+    start_ray(ray, WORKERS)
 
     @ray.remote
     class Worker:
@@ -113,13 +105,7 @@ def measure(name):
 
 
 def run(*args, launcher=()):
-    isolated = ["unshare", "--map-root-user", "--net", "--uts", "sh", "-c"]
-    isolated += ['ip link set lo up && hostname localhost && exec "$@"', "sh", "timeout", "600"]
-    env = ENV | {"PATH": f"{PEERS}:{ENV['PATH']}:/usr/sbin"}
-    argv = [*isolated, *launcher, PEERS / "python", __file__, *args]
-    done = subprocess.run(argv, env=env, capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
+    return run_isolated(*launcher, PEERS / "python", __file__, *args)
 
 
 def square(n):
@@ -153,7 +139,7 @@ def measure_stream(name, items=2000):
             return typical(lambda: list(pool.stream(count, items))) / items
     import ray
 
-    start_ray(ray)
+    start_ray(ray, WORKERS)
     remote = ray.remote(count)
     return typical(lambda: [ray.get(item) for item in remote.remote(items)]) / items
 

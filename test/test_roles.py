@@ -268,7 +268,7 @@ def test_status_stacks_metrics_and_the_trace_show_roles(muster):
 def test_a_hang_is_blamed_on_the_role_that_the_other_waits_for(muster):
     described = "waiter=1 muster kv --role sleeper get key", "sleeper=1 sleep 600"
     muster.run("run", "--hang-timeout", 1, "--report", "report.json", *roles(*described), status=124)
-    assert muster.report()["role"] == "sleeper"
+    assert muster.report()["message"].startswith("role sleeper: ")
 
 
 def test_a_lost_node_restarts_only_the_roles_that_it_had(muster):

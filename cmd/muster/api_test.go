@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"reflect"
 	"regexp"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -79,9 +80,9 @@ func fieldLines(path string, t reflect.Type) (lines []string) {
 		lines = []string{path + " object" + nullable}
 	}
 	for _, field := range reflect.VisibleFields(t) {
-		// A field that may be left out, as a rank's stack is, is for muster's own commands.
+		// A field that may be left out, as a rank's stack is, is for muster's own commands. Those of roles are omitzero.
 		if name := field.Tag.Get("json"); field.IsExported() && !field.Anonymous && name != "-" && !strings.HasSuffix(name, ",omitempty") {
-			lines = append(lines, fieldLines(path+"."+name, field.Type)...)
+			lines = append(lines, fieldLines(path+"."+strings.TrimSuffix(name, ",omitzero"), field.Type)...)
 		}
 	}
 	return lines
@@ -89,13 +90,20 @@ func fieldLines(path string, t reflect.Type) (lines []string) {
 
 func TestTheMetricsAreAsListed(t *testing.T) {
 	var page strings.Builder
-	if err := (status.Status{Pool: &status.Pool{}, Ranks: []status.Rank{{}}}).WriteMetrics(&page); err != nil {
-		t.Fatal(err)
+	for _, s := range []status.Status{
+		{Pool: &status.Pool{}, Ranks: []status.Rank{{}}},
+		{Roles: []status.Role{{}}, Ranks: []status.Rank{{Role: "a"}}},
+	} {
+		if err := s.WriteMetrics(&page); err != nil {
+			t.Fatal(err)
+		}
 	}
 	var lines []string
 	labelValue := regexp.MustCompile(`="[^"]*"`)
 	for _, family := range regexp.MustCompile(`# TYPE \S+ (\S+)\n(\S+)`).FindAllStringSubmatch(page.String(), -1) {
-		lines = append(lines, fmt.Sprint(labelValue.ReplaceAllString(family[2], ""), " ", family[1]))
+		if line := fmt.Sprint(labelValue.ReplaceAllString(family[2], ""), " ", family[1]); !slices.Contains(lines, line) {
+			lines = append(lines, line)
+		}
 	}
 	testkit.CheckList(t, "../../api/metrics.txt", lines)
 }

@@ -15,7 +15,7 @@ type Report struct {
 }
 
 type reportedAttempt struct {
-	Role    string `json:"role,omitempty"`
+	Role    string `json:"role,omitzero"`
 	Attempt int    `json:"attempt"`
 	reportedVerdict
 	Replaced []int `json:"replaced"`
@@ -30,7 +30,7 @@ type reportedVerdict struct {
 }
 
 type reportedProcess struct {
-	Role     string  `json:"role,omitempty"`
+	Role     string  `json:"role,omitzero"`
 	Rank     *int    `json:"rank"` // null for the driver or a sidecar
 	Host     string  `json:"host"`
 	PID      *int    `json:"pid"`

@@ -23,8 +23,8 @@ type Status struct {
 	Healthy    bool     `json:"healthy"`
 	Ready      bool     `json:"ready"`
 	Diagnosis  string   `json:"diagnosis"`
-	Pool       *Pool    `json:"pool"`            // null unless the job is one
-	Roles      []Role   `json:"roles,omitempty"` // if the job has named ones
+	Pool       *Pool    `json:"pool"`           // null unless the job is one
+	Roles      []Role   `json:"roles,omitzero"` // if the job has named ones
 	Ranks      []Rank   `json:"ranks"`
 }
 
@@ -48,7 +48,7 @@ const (
 
 // Rank is one rank, with the processes that it has started.
 type Rank struct {
-	Role       string  `json:"role,omitempty"`
+	Role       string  `json:"role,omitzero"`
 	Rank       int     `json:"rank"`
 	Host       string  `json:"host"`
 	PID        int     `json:"pid"`
