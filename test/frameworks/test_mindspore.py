@@ -39,7 +39,9 @@ def test_msrun_across_machines(muster, net, python):
         muster.start("msrun", *flags, f"--node_rank={i}", python, script, under=net.enter(f"n{i + 1}"))
         for i in range(2)
     ]
-    assert [agent.wait().lines for agent in agents] == [["result 0 2 3.0"], ["result 1 2 3.0"]]
+    assert [agent.wait(None).lines for agent in agents] == [["result 0 2 3.0"], ["result 1 2 3.0"]]
+    # On a busy machine MindSpore may crash as it exits, after Python has ended. So it does without muster.
+    assert [agent.returncode for agent in agents] in ([0, 0], [128 + signal.SIGSEGV] * 2), agents[0].stderr
     [log] = muster.folder.glob("logs/*/attempt-0/scheduler.log")
     assert "MetaServerNode" in log.read_text() and "MetaServerNode" not in agents[0].stderr
     assert schedulers(muster) == []
@@ -81,12 +83,12 @@ def test_without_a_launcher_the_scheduler_dies_with_rank_0(muster, net, python):
     """)
     # As Debian has it.
     net.hosts_file("n1").write_text("127.0.0.1 localhost\n127.0.1.1 n1\n")
-    env = WITH_PROGRAMS | {"GLOO_SOCKET_IFNAME": "eth0"}
+    env = WITH_PROGRAMS | {"GLOO_SOCKET_IFNAME": "eth0", "MS_NODE_TIMEOUT": 3600}  # missed heartbeats must not end it
     ranks = [muster.spawn(*net.enter(f"n{i + 1}"), python, script, i, env=env) for i in range(2)]
     assert [rank.expect(r"^\{.*\}$")[0] for rank in ranks] == SUMS
     [scheduler] = schedulers(muster)
     ranks[0].signal(signal.SIGKILL)
-    eventually(lambda: process_state(scheduler) is None, "the scheduler to die", timeout=10)  # not by its heartbeats
+    eventually(lambda: process_state(scheduler) is None, "the scheduler to die")
 
 
 def test_a_dead_scheduler_gets_a_verdict(muster, net, python):
