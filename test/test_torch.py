@@ -48,6 +48,11 @@ def test_clients_that_speak_tls_get_torchs_own_store(muster, name, text, ours):
     )
 
 
+def test_ranks_that_require_tls_make_a_group(muster):
+    env = {"TORCH_TCPSTORE_TLS_PSK": "k" * 32, "TORCH_TCPSTORE_TLS_REQUIRE": 1}
+    assert muster.run("run", "-n", 2, beds.python("newest"), TORCH_SUM, env=env).lines == sums(2)
+
+
 def test_each_driver_can_make_a_process_group_in_the_same_workers(muster):
     script = muster.script("""
         import muster, time

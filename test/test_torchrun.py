@@ -65,7 +65,7 @@ def test_ranks_get_what_torchrun_gives_them(muster, net):
     args += ["--gpu=${local_rank}", "-m"]
     options = {"under": net.enter("n1"), "env": {"PET_MAX_RESTARTS": 3, "PYTHON_EXEC": sys.executable}}
     ours = environments([muster.start("torchrun", *args, **options)])
-    real = muster.spawn(*options["under"], beds.program("torchrun", "torch"), *args, env=options["env"])
+    real = muster.spawn(*options["under"], beds.program("torchrun", "newest"), *args, env=options["env"])
     compare(ours, environments([real]))
     assert [env["arguments"] for env in ours] == [["--gpu=0", "-m"], ["--gpu=1", "-m"]]
 

@@ -137,7 +137,7 @@ func (f *jobFlags) rankFlags(command *cobra.Command) {
 	flags.BoolVar(&f.Warm, "warm", false, "fork Python ranks from a parent that has done their imports (or $"+proto.EnvWarm+"=1)")
 	flags.Var(text(&f.Report, "FILE"), "report", "write the verdict as JSON")
 	flags.Var(text(&f.Trace, "FILE"), "trace", "write a timeline that Perfetto opens")
-	flags.Var(&value{kind: "[HOST]:PORT", parse: f.parseHTTP}, "http", "serve /healthz, /readyz and /metrics")
+	flags.Var(&value{kind: "[HOST]:PORT", parse: f.parseHTTP}, "http", "serve /livez, /healthz, /readyz and /metrics")
 }
 
 func (f *jobFlags) parseHosts(list string) (err error) {
