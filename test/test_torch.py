@@ -31,11 +31,16 @@ def test_either_side_may_host_the_store(muster, bed, host):
 
 
 def test_the_store_of_one_machine_is_at_both_loopback_addresses(muster):
-    program = (
-        "import os, socket; [socket.create_connection((a, os.environ['MASTER_PORT'])) for a in ('127.0.0.1', '::1')]"
-    )
+    script = muster.script("""
+        import os, socket, struct
+
+        for address in "127.0.0.1", "::1":
+            with socket.create_connection((address, os.environ["MASTER_PORT"])) as store:
+                store.sendall(struct.pack("<BIB4s", 0, 0x3C85F7CE, 13, b"ping"))  # VALIDATE and PING
+                assert store.recv(4) == b"ping"
+    """)
     with Network() as net:  # whose machines have IPv6, as this one may not
-        muster.run("run", sys.executable, "-c", program, under=net.enter("n1"))
+        muster.run("run", sys.executable, script, under=net.enter("n1"))
 
 
 @pytest.mark.parametrize(
