@@ -9,6 +9,11 @@ func (c *call) reduction(dst, src []byte) *Error {
 	if c.op != reduce.Average || len(src) == 0 || len(c.group.ranks) == 1 {
 		return c.combine(dst, src)
 	}
+	if c.header.Verb == allReduce && c.element.Float() && len(src) <= cheapToKeep {
+		if done, err := c.tryPlainAverage(src); done || err != nil {
+			return err
+		}
+	}
 	blocks, _ := c.blocks()
 	blockSize := len(src) / blocks
 	stretch := blockSize
@@ -23,6 +28,21 @@ func (c *call) reduction(dst, src []byte) *Error {
 		}
 	}
 	return nil
+}
+
+// cheapToKeep is the most bytes that are copied sooner than ranks agree on anything.
+const cheapToKeep = 16 << 10
+
+// tryPlainAverage restores data and reports false if the sum may have overflowed. All ranks get the same result, so
+// they agree on that without a round of frames.
+func (c *call) tryPlainAverage(data []byte) (bool, *Error) {
+	kept := grow(&c.group.narrow, len(data))
+	copy(kept, data)
+	if err := c.allReduce(data); err != nil || !reduce.MayOverflow(c.element, data, 1) {
+		return true, err
+	}
+	copy(data, kept)
+	return false, nil
 }
 
 // blocks returns how many blocks the input has, and which of them gives this rank's result.
