@@ -19,6 +19,8 @@ TEXT ·copyLinesAround(SB), NOSPLIT, $0-24
 	MOVQ n+16(FP), CX
 
 line:
+	PREFETCHT1 8192(SI) // the CPU's own reading ahead stops at the end of a page
+
 	VMOVDQU  (SI), Y0
 	VMOVDQU  32(SI), Y1
 	VMOVNTDQ Y0, (DI)
