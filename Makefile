@@ -12,7 +12,7 @@ RACE = $(if $(filter 1,$(shell go env CGO_ENABLED)),-race)
 # `muster version` names the commit, wherever git can tell it.
 STAMP = -buildvcs=$(shell git rev-parse HEAD >/dev/null 2>&1 && echo auto || echo false)
 
-.PHONY: build dist api demo test test-gpu stress fuzz chaos testbeds lint bench clean
+.PHONY: build dist api demo test test-gpu stress fuzz chaos torch-suite testbeds lint bench clean
 
 build:
 	CGO_ENABLED=0 go build $(STAMP) -o bin/muster ./cmd/muster
@@ -54,6 +54,9 @@ fuzz:
 
 chaos: $(VENV)/.ready
 	PYTHONPATH=test $(VENV)/bin/python -m chaos $(CHAOS_FLAGS)
+
+torch-suite: $(VENV)/.ready
+	TORCH_SUITE=all $(VENV)/bin/pytest test/test_torch_backend.py -k own_suite
 
 testbeds:
 	test/beds/install.sh

@@ -13,8 +13,8 @@ ROOT = Path(os.environ.get("MUSTER_TESTBEDS") or Path.home() / ".cache/muster-te
 
 # What the tests use of each environment, whose installation may have stopped half way.
 _MODULES = {
-    "torch": "torch numpy sklearn mpi4py cloudpickle ipykernel jupyter_client zmq",
-    "torch-old": "torch numpy cloudpickle",
+    "torch": "torch numpy sklearn mpi4py cloudpickle ipykernel jupyter_client zmq expecttest",
+    "torch-old": "torch numpy cloudpickle expecttest",
     "newest": "torch jax jaxlib numpy cloudpickle",
     "deepspeed": "torch deepspeed",
     "openmpi5": "mpi4py numpy cloudpickle zmq",

@@ -62,6 +62,7 @@ debian mpich libmpich-dev openmpi-bin libopenmpi-dev slurmd slurmctld slurm-clie
 	openssh-server openssh-client tcsh fish iproute2 nftables qemu-user gcc g++ libc6-dev binutils util-linux procps
 
 conda torch python=3.13 pytorch-cpu=2.14 numpy scikit-learn mpich=5 mpi4py cloudpickle ipykernel pyzmq
+pypi torch expecttest
 models
 pypi models fastapi uvicorn httpx accelerate==1.16.0 lightning==2.6.6
 # DeepSpeed is kept apart, since the other trainers import it where they find it.
@@ -69,6 +70,7 @@ pypi models fastapi uvicorn httpx accelerate==1.16.0 lightning==2.6.6
 pypi deepspeed --no-binary=deepspeed deepspeed==0.20.4
 conda openmpi5 openmpi=5 mpi4py numpy cloudpickle pyzmq
 conda torch-old pytorch-cpu=2.10 numpy cloudpickle
+pypi torch-old expecttest
 conda lint golangci-lint=2.12
 conda kubernetes kubernetes-server kubernetes-client etcd
 # MindSpore has no build for a newer Python. This torch shares its large files with torch-old.

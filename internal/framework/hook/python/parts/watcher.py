@@ -129,7 +129,7 @@ class _Watcher:
         if not any(map(_may_block, frames)):  # with NCCL it is the GPU that waits
             busy = [group for group in busy if group.backend == "nccl"]
         waits = {group.label: group.completed for group in busy}
-        if any(frame.f_code.co_name == "_run" and "muster/_group/" in frame.f_code.co_filename for frame in frames):
+        if any(f.f_code.co_name in ("_run", "wait") and "muster/_group/" in f.f_code.co_filename for f in frames):
             waits[_MUSTER] = 0
         self.samples.append((now, weight, waits))
         while self.samples[0][0] < now - _WINDOW:
