@@ -6,6 +6,7 @@ import (
 	"errors"
 	"net"
 	"os"
+	"sync"
 	"syscall"
 	"time"
 
@@ -75,17 +76,19 @@ func (l *launcher) followCandidate(ctx context.Context, contact rendezvous.Conta
 
 func (l *launcher) succeed(listener net.Listener, secret []byte, from leader.Predecessor) (membership, error) {
 	addrs := addressesOf(listener)
-	var posted string
-	withinWaitLimit(func() {
-		state.Withdraw(l.jobID)
-		posted, _ = state.PostLeader(l.successorName(), addrs)
+	id, name := l.jobID, l.successorName() // the work may outlast the wait for it
+	posted := sync.OnceValue(func() string {
+		state.Withdraw(id)
+		path, _ := state.PostLeader(name, addrs)
+		return path
 	})
+	withinWaitLimit(func() { posted() })
 	m, err := l.startLeader(listener, addrs, secret, &from)
 	ctx, cancel := context.WithCancel(context.Background())
 	go l.announceMove(ctx, addrs, secret)
 	m.release = func() {
 		cancel()
-		withinWaitLimit(func() { os.Remove(posted) })
+		withinWaitLimit(func() { os.Remove(posted()) })
 	}
 	return m, err
 }
