@@ -160,8 +160,12 @@ func (t *processTree) take(order wire.Frame) {
 		if t.sweeping { // only now, since a SIGKILL for the last processes may have crossed the report
 			t.sweeping, t.killing, t.killBy = false, false, time.Time{}
 		}
-		t.lastEnv = slices.Concat(t.lastEnv[:o.SameEnv], o.Command.Env)
-		o.Command.Env = slices.Clip(t.lastEnv)
+		env := make([]string, o.EnvSize)
+		copy(env, t.lastEnv)
+		for i, at := range o.EnvAt {
+			env[at] = o.Command.Env[i]
+		}
+		o.Command.Env, t.lastEnv = env, env
 		t.queued = append(t.queued, wire.Frame{Message: o, Body: order.Body})
 	case signalOrder:
 		t.signal(o)

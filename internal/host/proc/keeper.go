@@ -71,11 +71,12 @@ type (
 
 // What a keeper is asked.
 type (
-	// spawnOrder leaves out the first SameEnv variables, which are those of the order before it. Encoding a whole
-	// environment for each rank would take as long as starting it.
+	// spawnOrder has only the variables that differ from those of the order before it. Encoding a whole environment
+	// for each rank would take as long as starting it.
 	spawnOrder struct {
 		Process
-		SameEnv int
+		EnvSize int
+		EnvAt   []int // where each of those variables goes
 		fork    *fork // in the keeper
 	}
 	signalOrder struct {
@@ -150,13 +151,16 @@ func (k *Keeper) Follow(report func(any)) {
 func (k *Keeper) Spawn(p Process, files ...*os.File) {
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	env, same := p.Command.Env, 0
-	for same < min(len(env), len(k.lastEnv)) && env[same] == k.lastEnv[same] {
-		same++
+	order := spawnOrder{Process: p, EnvSize: len(p.Command.Env)}
+	order.Command.Env = nil
+	for i, variable := range p.Command.Env {
+		if i >= len(k.lastEnv) || variable != k.lastEnv[i] {
+			order.Command.Env, order.EnvAt = append(order.Command.Env, variable), append(order.EnvAt, i)
+		}
 	}
-	k.lastEnv, p.Command.Env = env, env[same:]
+	k.lastEnv = p.Command.Env
 	body := wire.Files(files...)
-	k.conn.Send(wire.Frame{Message: spawnOrder{Process: p, SameEnv: same}, Body: body})
+	k.conn.Send(wire.Frame{Message: order, Body: body})
 	body.Release()
 }
 
