@@ -1,11 +1,11 @@
 package lastwords
 
 import (
-	"regexp"
 	"slices"
 	"strconv"
 	"strings"
-	"sync"
+
+	"github.com/muster/muster/internal/lazy"
 )
 
 // Kind says whose trouble an error tells of.
@@ -71,7 +71,7 @@ var (
 	libraryPaths = []string{"torch/distributed/", "mpi4py/"}
 )
 
-var number = lazyRegexp(`\d+`)
+var number = lazy.Regexp(`\d+`)
 
 // classify judges the lines of one message. It also reports whether any of their wording is known.
 func classify(message []string, frame string) (kind Kind, recognized bool) {
@@ -110,7 +110,7 @@ const (
 	maxRanks = 1 << 20 // of a job
 )
 
-var awaitedRanks = lazyRegexp(`timed out waiting for ranks? ` + rankList + `|[Rr]anks? ` + rankList +
+var awaitedRanks = lazy.Regexp(`timed out waiting for ranks? ` + rankList + `|[Rr]anks? ` + rankList +
 	`(?: and \d+ more)? (?:ha(?:s|ve) not reached the barrier|of \d+ ha(?:s|ve) not joined)`)
 
 // Awaited returns the ranks that a Waiter's last words name as missing, in order, or nil. Only muster's own messages count:
@@ -136,8 +136,3 @@ func Awaited(tail string) []int {
 
 // Mismatch reports whether gloo has ended a process because a peer sent more than its collective had room for.
 func Mismatch(tail string) bool { return strings.Contains(tail, "op.preamble.length <= op.nbytes") }
-
-// lazyRegexp compiles on first use, since every start of muster, and of its keeper, would else pay for it.
-func lazyRegexp(pattern string) func() *regexp.Regexp {
-	return sync.OnceValue(func() *regexp.Regexp { return regexp.MustCompile(pattern) })
-}

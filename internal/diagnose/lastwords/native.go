@@ -3,6 +3,8 @@ package lastwords
 import (
 	"slices"
 	"strings"
+
+	"github.com/muster/muster/internal/lazy"
 )
 
 // noiseLine skips a line if it is a warning, a native stack frame, or part of faulthandler's dump of threads.
@@ -46,7 +48,7 @@ func isNoise(line string) bool {
 	return at > 0 && line[at-1] != ' ' && strings.Contains(line[:at], ": ")
 }
 
-var torchLogLine = lazyRegexp(`^\[[WEF](\d{3,4} [\d:.]+)? \w+\.\w+:\d+\]`)
+var torchLogLine = lazy.Regexp(`^\[[WEF](\d{3,4} [\d:.]+)? \w+\.\w+:\d+\]`)
 
 // torchLogLevel returns W, E or F for a warning, an error or a fatal error of torch's C++ code, and otherwise 0.
 func torchLogLevel(line string) byte {
@@ -108,7 +110,7 @@ func isMPIError(line string) bool {
 		strings.HasPrefix(line, "An MPI communication peer process ") || strings.Contains(line, "*** An error occurred in ")
 }
 
-var errorLine = lazyRegexp(`(?i)error|fatal|fail|assert|abort|invalid|corrupt`)
+var errorLine = lazy.Regexp(`(?i)error|fatal|fail|assert|abort|invalid|corrupt`)
 
 // abort reads a line that tells of a crash but not of its reason, which is in what came before.
 func (s *Scanner) abort(line string) {

@@ -2,13 +2,15 @@ package lastwords
 
 import (
 	"strings"
+
+	"github.com/muster/muster/internal/lazy"
 )
 
 var (
 	// exceptionLine begins with the name of a type.
-	exceptionLine = lazyRegexp(`^[\pL_][\pL\pN_.<>]*(:|$)`)
+	exceptionLine = lazy.Regexp(`^[\pL_][\pL\pN_.<>]*(:|$)`)
 	// syntaxErrorLine is all the traceback there is of a main script that does not compile.
-	syntaxErrorLine = lazyRegexp(`^  File ".*", line \d+$`)
+	syntaxErrorLine = lazy.Regexp(`^  File ".*", line \d+$`)
 )
 
 func isFrame(line string) bool { return strings.HasPrefix(line, "  File ") }

@@ -4,6 +4,8 @@ import (
 	"slices"
 	"strings"
 	"time"
+
+	"github.com/muster/muster/internal/lazy"
 )
 
 const (
@@ -65,7 +67,7 @@ func (r *report) add(line string) {
 	r.message = append(r.message, strings.Clone(line)) // or it would keep its whole piece of the stream alive
 }
 
-var stepLine = lazyRegexp(`^\W{0,3}(?i:step|epoch|iter|iteration)\W{0,3}\d`)
+var stepLine = lazy.Regexp(`^\W{0,3}(?i:step|epoch|iter|iteration)\W{0,3}\d`)
 
 // followedBy counts an ordinary line as a sign that the program went on.
 func (r *report) followedBy(line string, now time.Time) {

@@ -14,13 +14,13 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
-	"regexp"
 	"slices"
 	"strings"
 
 	"github.com/muster/muster/internal/host/environ"
 	"github.com/muster/muster/internal/host/proc"
 	"github.com/muster/muster/internal/job"
+	"github.com/muster/muster/internal/lazy"
 )
 
 //go:embed python/entry.py python/muster_warm/*.py
@@ -129,13 +129,13 @@ func writeOnce(path string, text []byte) error {
 	return os.Rename(draft.Name(), path)
 }
 
-var pythonName = regexp.MustCompile(`^python(3[.0-9]*t?)?$`)
+var pythonName = lazy.Regexp(`^python(3[.0-9]*t?)?$`)
 
 // parse finds the program in a Python command line. It must refuse whatever would not run sitecustomize, since the
 // parent would then run the program.
 func parse(c job.Command) (s settings, _ error) {
 	args := proc.Interpreted(c)
-	if args == nil || !pythonName.MatchString(filepath.Base(args[0])) {
+	if args == nil || !pythonName().MatchString(filepath.Base(args[0])) {
 		return s, fmt.Errorf("%s is not Python itself, nor a script whose first line names Python", c.Args[0])
 	}
 	for i := 1; i < len(args); i++ {

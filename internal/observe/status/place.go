@@ -2,19 +2,20 @@ package status
 
 import (
 	"path"
-	"regexp"
 	"slices"
+
+	"github.com/muster/muster/internal/lazy"
 )
 
 var (
-	installed = regexp.MustCompile(`/(site|dist)-packages/`)
-	standard  = regexp.MustCompile(`^<frozen |/lib(64)?/python3[\d.t]*/`)
-	ofTorch   = regexp.MustCompile(`-packages/torch/|/torch/(distributed|autograd|nn|utils|futures|cuda)/|/torch/_tensor\.py:`)
+	installed = lazy.Regexp(`/(site|dist)-packages/`)
+	standard  = lazy.Regexp(`^<frozen |/lib(64)?/python3[\d.t]*/`)
+	ofTorch   = lazy.Regexp(`-packages/torch/|/torch/(distributed|autograd|nn|utils|futures|cuda)/|/torch/_tensor\.py:`)
 )
 
 // plumbing is Python's own library, torch and muster.
 func plumbing(frame string) bool {
-	return standard.MatchString(frame) && !installed.MatchString(frame) || ofTorch.MatchString(frame) || musterPythonFile.MatchString(frame)
+	return standard().MatchString(frame) && !installed().MatchString(frame) || ofTorch().MatchString(frame) || musterPythonFile().MatchString(frame)
 }
 
 // Place picks from frames such as "/src/train.py:88", the innermost first, the one that the user would look at.
@@ -23,7 +24,7 @@ func Place(frames []string) string {
 	if len(frames) == 0 {
 		return ""
 	}
-	own := slices.IndexFunc(frames, func(f string) bool { return !installed.MatchString(f) })
+	own := slices.IndexFunc(frames, func(f string) bool { return !installed().MatchString(f) })
 	return path.Base(frames[max(0, own)])
 }
 

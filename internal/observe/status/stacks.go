@@ -3,12 +3,12 @@ package status
 import (
 	"encoding/json"
 	"fmt"
-	"regexp"
 	"slices"
 	"strings"
 	"text/tabwriter"
 
 	"github.com/muster/muster/internal/diagnose/printable"
+	"github.com/muster/muster/internal/lazy"
 )
 
 // Stacks lists the ranks' stacks, with equal ones merged and the rarest first. An empty line precedes each.
@@ -81,11 +81,11 @@ func format(threads []thread, ours func(frame) bool) string {
 	return stack
 }
 
-var musterPythonFile = regexp.MustCompile(`(^|/)muster/((_pool|_group|torch|mindspore)/)?\w+\.py:|/muster-hook/`)
+var musterPythonFile = lazy.Regexp(`(^|/)muster/((_pool|_group|torch|mindspore)/)?\w+\.py:|/muster-hook/`)
 
 // inMusterPython takes in the line that starts a worker, which has no file.
 func inMusterPython(f frame) bool {
-	return musterPythonFile.MatchString(f.place) || f.place == "<string>:1"
+	return musterPythonFile().MatchString(f.place) || f.place == "<string>:1"
 }
 
 // FromFaulthandler reads what Python's faulthandler writes, the main thread last.
