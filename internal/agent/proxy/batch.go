@@ -20,6 +20,7 @@ const (
 
 type batch struct {
 	holdTime time.Duration
+	rankLeft bool // so barriers fail, and no arrival is held
 	timer    *time.Timer
 	held     []proto.Batched
 	heldAt   []time.Time
@@ -50,7 +51,7 @@ func newBatch(pool bool) batch {
 func (g *gang) hold(request proto.Batched) {
 	b := &g.batch
 	b.held, b.heldAt, b.clients[request.Client] = append(b.held, request), append(b.heldAt, time.Now()), true
-	if len(b.held) == maxBatch || b.holdTime == 0 {
+	if len(b.held) == maxBatch {
 		g.flush()
 	} else if b.timer == nil {
 		b.timer = time.AfterFunc(b.holdTime, func() {
@@ -124,7 +125,7 @@ func (g *gang) arrive(f wire.Frame, barrier proto.Barrier, rank int) {
 	b.arrivals[callOf(f)] = arrival{barrier.Space, rank}
 	b.arrived[barrier.Space][rank]++
 	g.hold(proto.Batched{Call: callOf(f), Barrier: &barrier})
-	if len(b.arrived[barrier.Space]) == g.view.Count {
+	if b.rankLeft || len(b.arrived[barrier.Space]) == g.view.Count {
 		g.flush()
 	}
 }

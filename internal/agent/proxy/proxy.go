@@ -89,7 +89,7 @@ func (p *Proxy) FromLeader(f wire.Frame) bool {
 		p.gangOf(m.Role).tellWatchers(m.Over, m.Ranks)
 	case proto.Flush:
 		g := p.gangOf(m.Role)
-		g.batch.holdTime = 0
+		g.batch.rankLeft = true
 		g.flush()
 	default:
 		return false
