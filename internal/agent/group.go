@@ -131,7 +131,7 @@ func (g *group) startSidecar(m *member, gang *group) {
 	}
 	first, program := gang.members[0].place, gang.program
 	program.Env = hook.Without(program.Env)
-	g.spawn(m.child, proc.Process{Command: first.Sidecar(withDefaults(program, gang.threads()))}, func(files *[]*os.File) error {
+	g.spawn(m.child, proc.Process{Command: first.Sidecar(withDefaults(program, gang.threads(host.CPUs())))}, func(files *[]*os.File) error {
 		return g.agent.openStreams(m.child, files, writers{}, filepath.Join(first.Scratch, g.role.Name+".log"), false)
 	})
 }
@@ -144,8 +144,12 @@ func (g *group) placeOf(rank int, scratch string) framework.Rank {
 	return framework.Rank{LocalView: g.view, Spec: g.agent.Spec, Gang: g.role, Rank: rank, Scratch: scratch}
 }
 
+// An agent needs about this many descriptors for itself, and for each rank while they start.
+const ownDescriptors, rankDescriptors = 24, 7
+
 func (g *group) startRanks(members []*member) {
 	a := g.agent
+	host.GrowDescriptorTable(ownDescriptors + rankDescriptors*g.view.Count)
 	if g.role.Kind == job.Workers && g.view.Count == g.view.Size && len(a.Spec.Gangs()) == 1 {
 		// All we do then is pass small frames on, which one thread does sooner than several that wake each other.
 		runtime.GOMAXPROCS(1)
@@ -220,7 +224,7 @@ func (a *Agent) prepare(view job.LocalView, program *job.Command, scratch string
 }
 
 // threads is a rank's share of the CPUs.
-func (g *group) threads() int { return max(1, host.CPUs()/max(1, g.view.CPUSize)) }
+func (g *group) threads(available int) int { return max(1, available/max(1, g.view.CPUSize)) }
 
 func withDefaults(program job.Command, threads int) job.Command {
 	program.Env = environ.WithDefaults(program.Env, "PYTHONUNBUFFERED=1", "OMP_NUM_THREADS="+strconv.Itoa(threads))
@@ -231,12 +235,13 @@ func (g *group) spawnRanks(members []*member, program job.Command, cpus [][]int)
 	if g.running == 0 { // they were stopped meanwhile
 		return
 	}
-	threads := g.threads()
+	available := host.CPUs()
+	threads := g.threads(available)
 	for _, m := range members {
 		var p proc.Process
 		if cpus != nil {
 			p.CPUs = cpus[m.Rank-g.view.First]
-			threads = min(len(p.CPUs), max(1, (host.CPUs()+g.view.CPUSize-1)/g.view.CPUSize))
+			threads = min(len(p.CPUs), max(1, (available+g.view.CPUSize-1)/g.view.CPUSize))
 		}
 		p.Command = withDefaults(program, threads)
 		m.spawnRank(p)
