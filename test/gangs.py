@@ -2,12 +2,16 @@
 
 import contextlib
 import json
+import os
+import re
 import signal
 import sys
 from pathlib import Path
+from statistics import mean
 
+import beds
 from beds.network import signal_together
-from harness import PROGRAMS, eventually
+from harness import EXAMPLES, PROGRAMS, eventually
 
 # Each rank prints its RANK, WORLD_SIZE, LOCAL_RANK, LOCAL_WORLD_SIZE, GROUP_RANK and host.
 PLACE = ["sh", "-c", "echo $RANK $WORLD_SIZE $LOCAL_RANK $LOCAL_WORLD_SIZE $GROUP_RANK $(hostname)"]
@@ -62,6 +66,18 @@ def await_agents(muster, net, count):
 def finish(running, status=0):
     """Waits for agents, which must all exit with this status, and returns their lines of stdout, sorted."""
     return sorted(line for one in running for line in one.wait(status).lines)
+
+
+def learn_through_a_kill(start):
+    """Has `start` run muster with the example of reinforcement learning, and kills a generator."""
+    flags = *roles("trainer=2", "generator=2"), "--until", "trainer", "--max-restarts", 1
+    job = start("run", *flags, beds.python("torch"), EXAMPLES / "rl.py", 50)
+    job.expect("^reward", 12)
+    os.kill(int(job.expect(r"generator 1 is pid (\d+)")[0]), signal.SIGKILL)
+    parts = job.wait().stdout.split("make the bridge again", 1)
+    before, after = ([float(reward) for reward in re.findall(r"reward (\S+)", part)] for part in parts)
+    assert len(before) + len(after) == 50 and "role generator: restarting (1 of 1)" in job.said
+    assert mean(before[:3]) < mean(before[-3:]) < mean(after[-3:]) > 3 * before[0]
 
 
 FAULTS = "killed", "frozen", "cut off"

@@ -1,18 +1,15 @@
 """Groups across roles."""
 
 import json
-import os
 import re
-import signal
 import sys
-from statistics import mean
 
 import pytest
 
 import beds
 from beds.network import Network
-from gangs import agents, finish, roles
-from harness import EXAMPLES, eventually
+from gangs import agents, finish, learn_through_a_kill, roles
+from harness import eventually
 
 # The members are b:1, b:0 and a:0. Each prints its position, and what it has got.
 COLLECTIVES = """
@@ -233,11 +230,4 @@ def test_pools_keep_a_bridge_from_task_to_task_and_a_failed_task_leaves_nobody_w
 
 
 def test_the_reward_rises_and_goes_on_rising_when_a_generator_is_killed(muster):
-    flags = *roles("trainer=2", "generator=2"), "--until", "trainer", "--max-restarts", 1
-    job = muster.start("run", *flags, beds.python("torch"), EXAMPLES / "rl.py", 50)
-    job.expect("^reward", 15)
-    os.kill(int(job.expect(r"generator 1 is pid (\d+)")[0]), signal.SIGKILL)
-    before, after = job.wait().stdout.split("make the bridge again", 1)
-    before, after = ([float(reward) for reward in re.findall(r"reward (\S+)", part)] for part in (before, after))
-    assert len(before) + len(after) == 50 and "role generator: restarting (1 of 1)" in job.said
-    assert mean(before[:3]) < mean(before[-3:]) < mean(after[-3:]) > 3 * before[0]
+    learn_through_a_kill(muster.start)

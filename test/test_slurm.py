@@ -21,6 +21,7 @@ from gangs import (
     UNTIL_TOLD,
     await_agents,
     fault,
+    learn_through_a_kill,
     places,
     sums,
 )
@@ -80,6 +81,10 @@ def test_each_role_has_its_own_torch_and_mpi_world(login, store):
     roles = ["--role", f"mpi=2 {python} {MPI_SUM}", "--role", f"torch=3 {python} {TORCH_SUM}"]
     job = login("srun", "--mpi=pmi2", "-N3", "muster", "run", "--torch-store", store, *roles)
     assert job.wait().lines == sorted(sums(2) + sums(3))
+
+
+def test_a_role_restarts_alone_and_its_bridge_is_made_again(login):
+    learn_through_a_kill(lambda *args: login("srun", "-N3", "muster", *args))
 
 
 def test_one_verdict_and_one_status(login):
