@@ -268,7 +268,7 @@ def test_status_stacks_metrics_and_the_trace_show_roles(muster):
 def test_a_hang_is_blamed_on_the_role_that_the_other_waits_for(muster):
     described = "waiter=1 muster kv --role sleeper get key", "sleeper=1 sleep 600"
     muster.run("run", "--hang-timeout", 1, "--report", "report.json", *roles(*described), status=124)
-    assert muster.report()["message"].startswith("role sleeper: ")
+    assert muster.report()["message"][0].startswith("role sleeper: ")
 
 
 def test_a_lost_node_restarts_only_the_roles_that_it_had(muster):
@@ -310,3 +310,9 @@ def test_a_lost_node_restarts_only_the_roles_that_it_had(muster):
 def test_bad_flags_get_one_line(muster, args, words):
     job = muster.run(*args, status=2, stdout=subprocess.DEVNULL)
     assert len(job.said) == 1 and words in job.said[0]
+
+
+def test_the_doctor_and_a_manifest_count_the_ranks_of_all_roles(muster):
+    both = roles("a=3", "b=2 true")
+    assert "the roles have 5 ranks, but" in muster.run("doctor", *both, "--per-node", 4, status=1).stdout
+    assert re.search(r"completions\W+3", muster.run("manifest", "--image", "i", "--gpus", 2, "run", *both, "x").stdout)

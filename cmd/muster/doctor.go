@@ -57,13 +57,14 @@ func newDoctorFlags(command *cobra.Command) (*jobFlags, *doctor.Request) {
 	command.Flags().SortFlags = false
 	command.Flags().BoolVar(&request.JSON, "json", false, "print the report as one line of JSON")
 	f.placementFlags(command)
+	f.roleFlags(command)
 	return f, request
 }
 
 // becomeDoctor moves the flags that count ranks into the request, which leaves one rank under each agent, spares too.
 func (f *jobFlags) becomeDoctor(request *doctor.Request) {
-	request.Ranks, request.PerNode, request.Spares = f.Gang().Ranks, f.PerNode, f.Spares
-	f.Gang().Ranks, f.PerNode, f.Spares, f.ReplaceTimeout = 0, "", 0, 0
+	request.Ranks, request.Role, request.PerNode, request.Spares = f.Ranks(), job.Shown(f.Gang().Name), f.PerNode, f.Spares
+	f.Roles, f.Until, f.PerNode, f.Spares, f.ReplaceTimeout = job.NewSpec(job.Run).Roles, "", "", 0, 0
 	if slices.ContainsFunc(f.hosts, func(h engine.Host) bool { return h.Slots > 0 }) {
 		for i := range f.hosts {
 			request.Slots = append(request.Slots, f.hosts[i].Slots)

@@ -53,7 +53,7 @@ func (a *Agent) largestChild() string {
 		for _, g := range a.groups {
 			for _, m := range g.members {
 				if m.PID != 0 && m.ended.IsZero() {
-					names, pids = append(names, m.Name()), append(pids, m.PID)
+					names, pids = append(names, m.FullName()), append(pids, m.PID)
 				}
 			}
 		}

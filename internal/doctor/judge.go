@@ -71,7 +71,7 @@ func (r *Report) placeRanks(request Request, all []facts) {
 	}
 	slices.SortFunc(nodes, func(a, b job.Node) int { return a.Index - b.Index })
 	spec := job.NewSpec(job.Run)
-	spec.Gang().Ranks = request.Ranks
+	spec.Gang().Name, spec.Gang().Ranks, spec.Stdin = cmp.Or(request.Role, job.GangName), request.Ranks, job.Process{}
 	plan, err := job.NewPlan(spec, nodes[:len(nodes)-request.Spares])
 	if err != nil {
 		r.add(Finding{Problem, "ranks", nil, err.Error(), "change -n or --per-node, or what the engine starts"})

@@ -15,6 +15,7 @@ import (
 type Request struct {
 	JSON    bool   `json:",omitempty"`
 	Ranks   int    `json:",omitempty"`
+	Role    string `json:",omitempty"` // one of those that have the Ranks between them
 	PerNode string `json:",omitempty"`
 	Spares  int    `json:",omitempty"`
 	Slots   []int  `json:",omitempty"` // of each agent, if a host list gave any

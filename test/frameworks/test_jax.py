@@ -3,6 +3,7 @@
 import pytest
 
 import beds
+import gangs
 
 SUM = """
     import jax
@@ -29,3 +30,9 @@ def test_nor_does_the_newest_need_mpi4py(muster, net, under_mpirun):
         )
     job = muster.run("run", *ranks, "--framework", "jax", beds.python("newest"), muster.script(SUM), under=under)
     assert [line for line in job.lines if line.startswith("result")] == RESULTS
+
+
+def test_a_role_on_another_machine_than_the_leaders_has_its_own_coordinator(muster, net, python):
+    described = gangs.roles("a=1 true", f"b=2 {python} {muster.script(SUM)}")
+    lines = gangs.finish(gangs.agents(muster, net, "run", "--framework", "jax", *described, nodes=3))
+    assert [line for line in lines if line.startswith("result")] == RESULTS

@@ -144,6 +144,17 @@ def test_a_wrapper_runs_once_more_as_the_scheduler(muster):
     assert "MS_SCHED 0/2" in log.read_text()
 
 
+def test_each_role_has_a_scheduler_beside_its_rank_0(muster, net):
+    script = """
+        address=$MS_SCHED_HOST:$MS_SCHED_PORT
+        [ $MS_ROLE = MS_SCHED ] && exec muster kv set $(hostname) $address
+        muster kv get $(hostname); echo $address
+    """
+    flags = "--framework", "mindspore", *gangs.roles("a=1", "b=1")
+    first, second = (agent.wait().lines for agent in gangs.agents(muster, net, "run", *flags, "sh", "-c", script))
+    assert first[0] == first[1] and second[0] == second[1] and first[0].split(":")[0] != second[0].split(":")[0]
+
+
 def test_msrun_without_node_ranks(muster, net):
     flags = ["--worker_num=4", "--local_worker_num=2", "--master_addr=n2"]
     show = ["sh", "-c", "echo $MS_NODE_ID $DEVICE_ID $MS_WORKER_IP $MS_SCHED_HOST"]
