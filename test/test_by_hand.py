@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import beds
+from beds.mpi import MPIS
 from beds.network import Network
 from gangs import FAIL, MPI_SUM, PLACE, POOL_DRIVER, STAY, TORCH_SUM, agent, agents, finish, places, sums
 from harness import eventually, reserved_port
@@ -174,8 +175,9 @@ def test_torch_over_ipv6_where_names_lead_only_to_loopback(muster, net):
         assert finish(running) == sums(2)
 
 
-def test_mpich_across_machines(muster, net):
-    assert finish(agents(muster, net, "run", "-n", 3, beds.python("torch"), MPI_SUM)) == sums(3)
+@pytest.mark.parametrize("mpi", MPIS, ids=str)
+def test_mpi_across_machines(muster, net, mpi):
+    assert finish(agents(muster, net, "run", "-n", 3, mpi.python, MPI_SUM, env=mpi.on_nodes)) == sums(3)
 
 
 PING_STORE = """

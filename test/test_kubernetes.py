@@ -7,8 +7,9 @@ import subprocess
 import pytest
 
 from beds.kubernetes import Kubernetes
+from beds.mpi import OPEN_MPI_5
 from beds.network import Network
-from gangs import PLACE, finish, places
+from gangs import MPI_SUM, PLACE, finish, places, sums
 from harness import eventually
 
 
@@ -43,6 +44,16 @@ def test_the_pods_of_a_manifest_form_a_job(muster, net):
     lines = sorted(line for agent in agents for line in agent.communicate(timeout=100)[0].splitlines())
     assert lines == [f"{rank} 6 train-{rank // 2} [] $(HOSTNAME) $$" for rank in range(6)]
     assert [agent.returncode for agent in agents] == [0] * 3
+
+
+def test_the_pods_form_an_open_mpi_world(muster, net):
+    command = ["run", "--name", "sum", "-n", 4, OPEN_MPI_5.python, MPI_SUM]
+    manifest = muster.run("manifest", "--image", "trainer:1", "--gpus", 2, "--", *command).stdout
+    with Kubernetes(net) as cluster:
+        cluster.kubectl("apply", "-f", "-", input=manifest)
+        env = os.environ | OPEN_MPI_5.on_nodes | {"MUSTER_DIR": str(net.unshared / "state")}
+        agents = cluster.start(cluster.pods("sum"), env=env, stdout=subprocess.PIPE, text=True)
+    assert sorted(line for agent in agents for line in agent.communicate(timeout=100)[0].splitlines()) == sums(4)
 
 
 def test_a_lost_pod_is_made_again_and_a_failed_job_is_not(muster, net):

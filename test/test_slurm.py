@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import beds
+from beds.mpi import MPIS
 from beds.network import Network
 from beds.slurm import Slurm
 from gangs import (
@@ -118,8 +119,11 @@ def test_ranks_in_slurms_mpi_world_are_not_taken_for_a_submitted_job(login):
     assert login("srun", "--mpi=pmi2", "-N2", "muster", "run", "sh", "-c", rank).wait().lines == ["task="] * 2
 
 
-def test_muster_serves_mpi_where_slurm_does_not(login):
-    assert login("srun", "-N2", "muster", "run", "-n", 3, beds.python("torch"), MPI_SUM).wait().lines == sums(3)
+@pytest.mark.parametrize("tasks", [2, 4])
+@pytest.mark.parametrize("mpi", MPIS, ids=str)
+def test_muster_serves_mpi_where_slurm_does_not(login, mpi, tasks):
+    job = login("srun", "-N2", "-n", tasks, "muster", "run", "-n", 4, mpi.python, MPI_SUM, env=mpi.on_nodes)
+    assert job.wait().lines == sums(4)
 
 
 def test_slurms_mpi_world_cannot_restart(login):
@@ -240,16 +244,17 @@ def test_tasks_on_one_machine_listen_on_loopback_only(muster, cluster, login):
     before = listening(cluster)
     job = login("srun", "-w", "n1", "-N1", "-n2", "muster", "run", *STAY)
     job.expect("^up", 2)
-    assert [address.rpartition(":")[0] for address in listening(cluster) - before] == ["127.0.0.1"] * 2
+    assert {address.rpartition(":")[0] for address in listening(cluster) - before} == {"127.0.0.1", "[::1]"}
     muster.run("stop", under=cluster.network.enter("n1"))
     job.wait(143)
 
 
-def test_every_port_is_in_the_range(cluster, login):
+def test_every_port_that_others_can_reach_is_in_the_range(cluster, login):
     before = listening(cluster)
     job = login("srun", "-N2", "muster", "run", "--port-range", "7100-7109", *STAY, env={"MUSTER_SECRET": "ours"})
     job.expect("^up", 2)
-    ports = [int(address.rpartition(":")[2]) for address in listening(cluster) - before]
+    reachable = [address for address in listening(cluster) - before if not address.startswith("127.")]
+    ports = [int(address.rpartition(":")[2]) for address in reachable]
     assert len(ports) == 2 and all(7100 <= port <= 7109 for port in ports)
     login("muster", "stop").wait()
     job.wait(143)

@@ -11,9 +11,23 @@ from pathlib import Path
 import pytest
 
 import beds
+from beds.mpi import OPEN_MPIS
 from beds.network import Network, signal_together
 from beds.sshd import Sshd
-from gangs import FAIL, FAULTS, PLACE, POOL_DRIVER, STAY, TORCH_SUM, UNTIL_TOLD, await_agents, fault, places, sums
+from gangs import (
+    FAIL,
+    FAULTS,
+    MPI_SUM,
+    PLACE,
+    POOL_DRIVER,
+    STAY,
+    TORCH_SUM,
+    UNTIL_TOLD,
+    await_agents,
+    fault,
+    places,
+    sums,
+)
 from harness import eventually, process_state
 
 
@@ -38,6 +52,11 @@ def ssh(muster, sshd):
 def test_places(ssh, sshd):
     job = ssh("run", "--ssh", f"{sshd.script} -q", "-n", 5, *PLACE, hosts="n[1-3]").wait()
     assert (job.lines, job.stderr) == (places(2, 2, 1), "")
+
+
+@pytest.mark.parametrize("mpi", OPEN_MPIS, ids=str)
+def test_open_mpi(ssh, mpi):
+    assert ssh("run", "-n", 3, mpi.python, MPI_SUM, env=mpi.on_nodes).wait().lines == sums(3)
 
 
 def test_a_host_file_as_people_write_it(ssh, sshd):

@@ -68,8 +68,9 @@ def test_a_job(muster, held, transport):
     running.append(agent(muster, 1, port, env=env))
     stores = {int(number) for one in running for number in one.expect(UP)[0][1:]}
     later = listeners(muster.processes()) - early
-    # Besides the two stores, the other agent's socket, two for the hook, and each rank's port and abstract socket.
-    assert stores < later and len(later) == (7 if transport == "tcp" else 9)
+    # Besides the two stores, the other agent's socket, two each for the hook and PMIx, and each rank's port and
+    # abstract socket.
+    assert stores < later and len(later) == (9 if transport == "tcp" else 11)
     pester(later, held)
 
     assert exchange(http, b"GET /readyz HTTP/1.0\r\n\r\n").startswith(b"HTTP/1.0 200")

@@ -6,6 +6,7 @@ The users are numbers that no account has. As they cannot reach the checkout, th
 import contextlib
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -124,7 +125,7 @@ import json, os, struct, sys
 from listeners import exchange
 REQUESTS = {
     "torch": struct.pack("<BIBI", 0, 0x3C85F7CE, 13, 1), "http": b"GET /a/b HTTP/1.0\r\n\r\n", "rank": b"",
-    "agent": struct.pack("<IIQQI", 1, 0, 0, 1, 0) + b"?",
+    "agent": struct.pack("<IIQQI", 1, 0, 0, 1, 0) + b"?", "pmix": bytes(16),
 }
 reached = []
 for kind, where in json.loads(sys.argv[1]):
@@ -165,7 +166,8 @@ def test_two_agents_are_kept_from_another_user(muster, users):
     files += [f"/proc/{running[0].pid}/{name}" for name in ("fd", "environ")]
     targets = [["file", str(path)] for path in files]
     targets += [["torch", torch], ["http", keys], ["rank", abstract], ["agent", socket]]
-    assert len(targets) == 11
+    targets += [["pmix", int(re.search(r"PMIX_SERVER_URI3=[^\0]*:(\d+)", Path(f"/proc/{pid}/environ").read_text())[1])]]
+    assert len(targets) == 12
 
     def reached(user):
         return json.loads(user.run(PYTHON, "-c", PROBE, json.dumps(targets)).stdout)

@@ -68,6 +68,7 @@ type Agent struct {
 	proxy    *proxy.Proxy
 	clients  clients
 	hooks    hooks
+	pmix     pmixServer
 	self     func() *client.Session // for the agent's own requests
 
 	groups   map[string]*group // by role, until they are cleared
@@ -221,6 +222,7 @@ func (a *Agent) Close() {
 	close(a.closed)
 	a.listener.Close()
 	a.hooks.close()
+	a.pmix.close()
 	for _, path := range a.Files {
 		os.RemoveAll(path)
 	}

@@ -27,7 +27,7 @@ func (g *group) childEnded(c *child) {
 		m.OutOfMemory = true
 		a.oomKills++
 	}
-	if m.Stopped || !m.Failed() && g.role.Kind != job.Workers { // its words can wait for Cleared
+	if m.Stopped || !m.Failed() && !m.Unfinalized && g.role.Kind != job.Workers { // its words can wait for Cleared
 		a.tell(job.Exited{Exit: m.Exit})
 		return
 	}
@@ -82,6 +82,11 @@ func (m *member) exit() job.Exit {
 	}
 	tail, began := m.crash()
 	exit.Tail, exit.Raised, exit.Ago = tail, !began.IsZero(), time.Since(m.ended)
+	if exit.Unfinalized && !exit.Stopped && !exit.Aborted {
+		if code, aborted := lastwords.Aborted(tail); aborted {
+			exit.Aborted, exit.Code, exit.Signal = true, abortStatus(code), 0
+		}
+	}
 	if exit.Raised {
 		exit.Ago = max(exit.Ago, time.Since(began))
 	}

@@ -1,6 +1,7 @@
 package agent
 
 import (
+	"cmp"
 	"os"
 	"path/filepath"
 	"runtime"
@@ -16,6 +17,7 @@ import (
 	"github.com/muster/muster/internal/host/environ"
 	"github.com/muster/muster/internal/host/proc"
 	"github.com/muster/muster/internal/job"
+	"github.com/muster/muster/internal/store/pmix"
 	"github.com/muster/muster/internal/wire"
 	"github.com/muster/muster/internal/wire/proto"
 )
@@ -23,14 +25,15 @@ import (
 // group is this agent's processes of one role, from the start of them all to their end. A nil group has none.
 type group struct {
 	*tree
-	role         job.Role
-	view         job.LocalView
-	firstAttempt int // with a recovery or a repair, a group lasts for several
-	members      []*member
-	program      job.Command  // with the variables that all ranks share
-	parent       *warm.Parent // nil if the ranks start cold
-	meter        meter
-	driver       *driverConsole // of the latest task
+	role       job.Role
+	view       job.LocalView
+	parentView job.LocalView // of a spawned gang's parent
+	members    []*member
+	program    job.Command  // with the variables that all ranks share
+	parent     *warm.Parent // nil if the ranks start cold
+	pmix       *pmix.World  // nil until a rank speaks PMIx
+	meter      meter
+	driver     *driverConsole // of the latest task
 }
 
 // member is a child that is one of a group.
@@ -49,7 +52,7 @@ type member struct {
 // apply starts the processes of a view that the leader has pushed.
 func (a *Agent) apply(view job.LocalView) {
 	a.Log.Debug("view", "node", a.Node, "role", view.Role, "attempt", view.Attempt, "ranks", view.Ranks())
-	role := a.Spec.Role(view.Role)
+	role := cmp.Or(view.Spawned, a.Spec.Role(view.Role))
 	if role.IsGang() {
 		a.latest[role.Name] = view.Attempt
 		if role.Name == job.GangName {
@@ -64,7 +67,10 @@ func (a *Agent) apply(view job.LocalView) {
 		g.replace(view)
 		return
 	}
-	g := &group{role: *role, view: view, firstAttempt: view.Attempt}
+	g := &group{role: *role, view: view}
+	if role.Kind == job.Spawned {
+		g.inherit(a.groups[role.Parent])
+	}
 	g.tree = a.treeFor(role.Name, g.childEnded)
 	a.groups[role.Name] = g
 	for _, rank := range view.Ranks() {
@@ -154,7 +160,7 @@ func (g *group) startRanks(members []*member) {
 		// All we do then is pass small frames on, which one thread does sooner than several that wake each other.
 		runtime.GOMAXPROCS(1)
 	}
-	g.program, g.clientNamed = g.rankProgram(), !g.view.Worker.IsZero()
+	g.program, g.clientNamed = g.rankProgram(), !g.view.Worker.IsZero() || g.role.Kind == job.Spawned
 	folder := attemptFolder(g.role.Name, g.view.Attempt)
 	scratch := a.logPath(folder)
 	if scratch == "" {
@@ -163,6 +169,7 @@ func (g *group) startRanks(members []*member) {
 	several := g.view.Size > 1 || job.Shown(g.role.Name) != ""
 	for _, m := range members {
 		m.place = g.placeOf(m.Rank, scratch)
+		m.mpi.inside = g.role.Kind == job.Spawned // its parents wait for it from the start
 		m.writers = m.writersAt(a.Console, several && a.Console.Out.Terminal(), several)
 	}
 	if len(members) == 0 {
@@ -170,7 +177,7 @@ func (g *group) startRanks(members []*member) {
 	}
 	view, program, place := g.view, g.program, members[0].place
 	a.fileWork.Go(func() {
-		cpus, failure := a.prepare(view, &program, scratch)
+		cpus, failure := g.prepare(view, &program, scratch)
 		parent := a.prepareWarm(place, program)
 		a.loop.Post(func() {
 			g.useParent(parent)
@@ -192,6 +199,8 @@ func (g *group) rankProgram() job.Command {
 	}
 	if g.view.EngineMPI {
 		env = a.EngineEnv
+	} else {
+		env = g.mpiEnv(env)
 	}
 	env = a.hookEnv(environ.With(environ.With(a.jobEnv(env), program.Env...), worker.Env...))
 	env = environ.Without(env, proto.EnvWarmImports)
@@ -205,16 +214,16 @@ func (g *group) rankProgram() job.Command {
 
 // prepare does, off the loop, what may fail or block before any rank starts. It gives the program its GPUs, and
 // returns the CPUs for the share's ranks, if they are to be bound.
-func (a *Agent) prepare(view job.LocalView, program *job.Command, scratch string) (cpus [][]int, _ *job.Failed) {
+func (g *group) prepare(view job.LocalView, program *job.Command, scratch string) (cpus [][]int, _ *job.Failed) {
+	a := g.agent
 	if program.IsZero() {
 		return nil, new(job.Fail(job.ExitUsage, a.Host+" was given no worker command, but the leader was"))
 	}
-	if failure := framework.CheckMPI(view, *program); failure != nil {
-		return nil, failure
-	}
 	a.writeHook()
 	err := os.MkdirAll(scratch, 0o700)
-	if err == nil {
+	if err == nil && g.role.Kind == job.Spawned {
+		cpus, err = a.shareSlice(g.parentView, view.Count, program)
+	} else if err == nil {
 		cpus, err = a.takeSlice(view, program)
 	}
 	if err != nil {
@@ -243,7 +252,7 @@ func (g *group) spawnRanks(members []*member, program job.Command, cpus [][]int)
 			p.CPUs = cpus[m.Rank-g.view.First]
 			threads = min(len(p.CPUs), max(1, (available+g.view.CPUSize-1)/g.view.CPUSize))
 		}
-		p.Command = withDefaults(program, threads)
+		p.Command = withDefaults(g.appOf(m.Rank, program), threads)
 		m.spawnRank(p)
 	}
 	g.agent.oomKills = host.OOMKills()
@@ -256,6 +265,7 @@ func rankCommand(place framework.Rank, program job.Command) job.Command {
 	program = place.Command(program)
 	if !place.EngineMPI {
 		program.Env = environ.With(program.Env, "PMI_RANK="+rank, "PMI_SIZE="+strconv.Itoa(place.Size))
+		program.Env = environ.With(program.Env, pmix.RankVariables(place.Job, place.World, place.Rank)...)
 	}
 	return program
 }
@@ -335,6 +345,9 @@ func (a *Agent) clear(order job.Clear) {
 			m.dropTasks()
 		}
 		delete(a.groups, order.Role)
+		if g.role.Kind == job.Spawned {
+			g.forget()
+		}
 		a.tell(cleared)
 	}
 	g.finish()

@@ -34,6 +34,18 @@ func (a *Agent) takeSlice(view job.LocalView, program *job.Command) ([][]int, er
 	return sets, nil
 }
 
+// shareSlice is takeSlice for spawned ranks, which all get the whole of their parent's.
+func (a *Agent) shareSlice(parent job.LocalView, ranks int, program *job.Command) ([][]int, error) {
+	if parent.Count == 0 {
+		return nil, nil
+	}
+	sets, err := a.takeSlice(parent, program)
+	if sets == nil {
+		return nil, err
+	}
+	return slices.Repeat([][]int{slices.Compact(slices.Sorted(slices.Values(slices.Concat(sets...))))}, ranks), nil
+}
+
 // sliceGPUs returns the variables of a gang, and those under which GPU i is near rank i among all of the host's.
 func (a *Agent) sliceGPUs(view job.LocalView, env []string) (gangEnv, hostEnv []string) {
 	if !sharesHost(view) || a.OwnGPUs {

@@ -24,7 +24,7 @@ type tree struct {
 	keeper      *proc.Keeper // nil if it could not be started, and once it is done
 	children    map[int]*child
 	running     int
-	clientNamed bool      // a pool's client named their command
+	clientNamed bool      // a pool's client, or a rank that spawns, named their command
 	killAt      time.Time // when their grace ends, once they have been told to end
 
 	ended   func(*child) // may be nil

@@ -17,11 +17,12 @@ import (
 // prepareWarm returns the parent that the ranks are forked from, or nil if they start cold. It runs off the loop.
 func (a *Agent) prepareWarm(place framework.Rank, program job.Command) *warm.Parent {
 	imports := environ.Get(place.Worker.Env, proto.EnvWarmImports)
-	if !a.Spec.Warm && imports == "" || program.IsZero() {
+	if !a.Spec.Warm && imports == "" || program.IsZero() || place.Gang.Apps != nil {
 		return nil
 	}
 	other := place
 	other.Rank, other.Attempt, other.Scratch, other.Ports = other.Rank+1, other.Attempt+1, "", nil
+	other.World++
 	if a.Spec.TakesLateNodes() { // a spare does not know whose place it will take
 		other.HostRank++
 	}

@@ -51,7 +51,8 @@ type Evidence struct {
 	exits  map[job.Process]*record
 	raised map[job.Process]time.Time // the latest traceback of each process that still runs
 
-	holdup job.Holdup
+	holdup  job.Holdup
+	spawned bool // the members have peers in other roles
 
 	firstProven  *record
 	firstFailure *record // of those that muster had not stopped
@@ -62,7 +63,7 @@ func NewEvidence(view job.View) *Evidence {
 	return &Evidence{view: view, live: view.Size, exits: map[job.Process]*record{}, raised: map[job.Process]time.Time{}}
 }
 
-// Add notes the exit of a member, or of a sidecar, and reports whether it is news.
+// Add notes the exit of a member, or of a sidecar or spawned rank, and reports whether it is news.
 func (e *Evidence) Add(exit job.Exit, now time.Time) bool {
 	if e.exits[exit.Process] != nil {
 		return false
@@ -94,6 +95,9 @@ func (e *Evidence) Raised(p job.Process, now time.Time) { e.raised[p] = now }
 
 // Inspected notes what was seen inside the ranks just after one of them had given up.
 func (e *Evidence) Inspected(holdup job.Holdup) { e.holdup = holdup }
+
+// HasSpawned notes that the members have started more ranks.
+func (e *Evidence) HasSpawned() { e.spawned = true }
 
 // Need notes that a process which has ended was still needed.
 func (e *Evidence) Need(p job.Process) {
@@ -144,7 +148,7 @@ func (e *Evidence) suspect(r *record) suspicion {
 
 // hasPeers reports whether a rank may have waited for another, which in a named role may be of another role.
 func (e *Evidence) hasPeers() bool {
-	return e.view.Size > 1 || e.view.Ranks().Has(0) && job.Shown(e.view.Role) != ""
+	return e.view.Size > 1 || e.spawned || e.view.Ranks().Has(0) && job.Shown(e.view.Role) != ""
 }
 
 // Live counts the members that have not ended.

@@ -20,6 +20,8 @@ func (e *Evidence) Verdict() job.Verdict {
 	}
 	var v job.Verdict
 	switch why := e.suspect(culprit); {
+	case culprit.Role != e.view.Role && why == waiter: // the members' records do not say for whom
+		v = blame(culprit.Exit, culprit.How())
 	case e.holdup.Mismatch && (why == waiter || lastwords.Mismatch(culprit.Tail)):
 		return e.holdupVerdict(culprit, "called another collective than the others")
 	case why == waiter && e.holdup.Line != "":
@@ -35,10 +37,16 @@ func (e *Evidence) Verdict() job.Verdict {
 	default:
 		v = e.infer(culprit, "left early, with status 0,")
 	}
-	if culprit.Role != e.view.Role { // a sidecar is muster's to provide
+	var except job.RankSet
+	switch {
+	case culprit.Role == e.view.Role:
+		except = job.RankSet{culprit.Rank}
+	case culprit.Rank == job.Nobody: // a sidecar is muster's to provide
 		v.Reason, v.ExitCode = job.ReasonInternal, job.ExitInternal
+	default: // it was spawned
+		v.Lines[0] = job.About(culprit.Role, v.Lines[0])
 	}
-	v.Lines = append(v.Lines, e.victims(job.RankSet{culprit.Rank})...)
+	v.Lines = append(v.Lines, e.victims(except)...)
 	return v
 }
 

@@ -84,6 +84,11 @@ type (
 	}
 	// Repair: a pool's workers are idle, and a client wants the dead ones replaced.
 	Repair struct{ Role string }
+	// Spawning: ranks add a gang to the job, as lifecycle's PlanSpawn has just described it.
+	Spawning struct {
+		Role Role
+		Plan Plan
+	}
 	// StopAsked: a client ends the job. With Now, nothing gets time to finish.
 	StopAsked struct{ Now bool }
 	// Tick: a state machine's deadline has come.
@@ -117,6 +122,7 @@ func (Leaving) event()    {}
 func (Obstacle) event()   {}
 func (Evict) event()      {}
 func (Repair) event()     {}
+func (Spawning) event()   {}
 func (StopAsked) event()  {}
 func (Tick) event()       {}
 
@@ -190,6 +196,8 @@ type (
 	Gone struct{ Exit Exit }
 	// Finished: a gang has succeeded, and does not start again.
 	Finished struct{ Role string }
+	// Removed: a spawned gang has ended, and is no longer one of the job's.
+	Removed struct{ Role string }
 	// Serving: every worker of a pool is ready.
 	Serving struct{ Role string }
 	// Broken: a pool takes no tasks until it is opened again.
@@ -222,6 +230,7 @@ func (Clear) action()     {}
 func (Hurry) action()     {}
 func (Gone) action()      {}
 func (Finished) action()  {}
+func (Removed) action()   {}
 func (Serving) action()   {}
 func (Broken) action()    {}
 func (Drain) action()     {}
@@ -230,6 +239,7 @@ func (Notice) action()    {}
 func (End) action()       {}
 
 // String leaves the lines out of the debug log, as they may quote a task's data. So do those of Exit and Verdict.
-func (Notice) String() string    { return "" }
-func (c Check) String() string   { return fmt.Sprint("on node ", c.Node) }
-func (l Leaving) String() string { return fmt.Sprintf("%+v, failed: %t", l.Process, l.Error != "") }
+func (Notice) String() string     { return "" }
+func (s Spawning) String() string { return s.Role.Name + ", " + s.Plan.String() }
+func (c Check) String() string    { return fmt.Sprint("on node ", c.Node) }
+func (l Leaving) String() string  { return fmt.Sprintf("%+v, failed: %t", l.Process, l.Error != "") }

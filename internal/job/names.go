@@ -19,6 +19,8 @@ func CheckRoleName(name string) error {
 	switch {
 	case name == "" || len(name) > 32 || !letter(rune(name[0])) || strings.ContainsFunc(name, foreign):
 		return fmt.Errorf("%q cannot name a role: give a letter, and then up to 31 letters, digits, - and _", name)
+	case strings.HasPrefix(name, spawnPrefix):
+		return fmt.Errorf("names that begin with %q are for the roles that MPI ranks spawn: choose another", spawnPrefix)
 	case name == GangName:
 		return fmt.Errorf("%q is the role of a job that has no --role: choose another name", name)
 	}

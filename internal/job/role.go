@@ -14,6 +14,10 @@ type Role struct {
 	Ranks       int     // of a gang; 0 leaves it to PerNode or Slots, else one for each agent
 	MaxRestarts int
 
+	// Apps give some ranks another command. With any, they have all the ranks between them.
+	Apps []App `json:",omitempty"`
+	// Parent names the gang to whose attempt a spawned one belongs.
+	Parent string `json:",omitempty"`
 	// Serves names the role that needs this one for as long as it runs: a sidecar's gang, or a program's driver.
 	Serves string
 	// After names the driver whose end starts this one.
@@ -33,6 +37,7 @@ const (
 	Program  Kind = "program"  // a failure ends the attempt
 	Workers  Kind = "workers"  // of a pool, which a failure breaks until a client restarts it
 	External Kind = "external" // the ranks exist already, and each runs an agent for itself
+	Spawned  Kind = "spawned"  // by MPI ranks, while the job runs; its failure is its parent's
 
 	// These are one process.
 	Driver  Kind = "driver"  // it runs on the leader's host, and the job ends when it does

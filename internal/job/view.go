@@ -103,6 +103,8 @@ type LocalView struct {
 	Ports     map[string]int // of the services, by name
 	Addrs     []string       `json:",omitempty"` // of every rank, only for a framework that needs them all
 	Mapping   string         // which ranks share a host, in PMI's notation
+	World     int            // the number of the ranks' MPIWorld
+	Spawned   *Role          `json:",omitempty"` // the role, if no Spec has it
 	EngineMPI bool           // the ranks keep the engine's MPI world
 }
 

@@ -6,6 +6,7 @@ import (
 
 	"github.com/muster/muster/internal/host/environ"
 	"github.com/muster/muster/internal/job"
+	"github.com/muster/muster/internal/store/pmix"
 	"github.com/muster/muster/internal/wire/client"
 	"github.com/muster/muster/internal/wire/proto"
 )
@@ -29,6 +30,9 @@ func Environment() (env []string, nested bool) {
 	// So does Open MPI, for which muster passes with JAX.
 	if environ.Get(env, "OMPI_UNIVERSE_SIZE") == "" {
 		stale = append(stale, "OMPI_COMM_WORLD_RANK")
+	}
+	if pmix.IsOurs(environ.Get(env, "PMIX_NAMESPACE")) {
+		stale = append(stale, "PMIX_NAMESPACE", "PMIX_RANK")
 	}
 	return environ.Without(env, stale...), false
 }

@@ -108,6 +108,10 @@ func (g *gang) start(start job.Start) {
 		local.Job, local.Addr, local.Leader = g.Job, a.blocks[i].Addr, addrs.leader.String()
 		local.Root = a.blocks[0].Addr
 		local.Ports, local.Addrs, local.Mapping, local.EngineMPI = a.services.Ports, a.services.Addrs, mapping, engineMPI
+		local.World = g.world
+		if g.role.Kind == job.Spawned {
+			local.Spawned = &g.role
+		}
 		if g.pool != nil {
 			local.Worker = g.pool.Command()
 		}
@@ -140,6 +144,9 @@ func (g *gang) nextAttempt(start job.Start) {
 	g.endBridges()
 	last.close()
 	g.failKeyWaits(why)
+	for w := range last.spaces[proto.PMISpace].keyWaits { // of other MPI worlds
+		w.fail(why)
+	}
 	g.attempt = next
 	g.carryKeyWaits(last)
 }
@@ -147,6 +154,7 @@ func (g *gang) nextAttempt(start job.Start) {
 // begin prepares for an attempt whose ranks are all new, and reports whether they can start.
 func (g *gang) begin(addrs addresses) bool {
 	a := g.attempt
+	g.beginWorld()
 	if failure := g.serveFrameworks(addrs); failure != nil {
 		g.step(*failure)
 		for _, rank := range a.view.Ranks() {
@@ -207,6 +215,7 @@ func (g *gang) gone(exit job.Exit) {
 	if a.failBarriers(a.gone[0], func(*wait) bool { return true }) {
 		g.step(job.Needed{Process: exit.Process})
 	}
+	g.mpi.fences.fail(proto.Departed(exit), func(f *fence) bool { return f.has(g, exit.Rank) })
 	if len(a.gone) == a.told+1 {
 		g.loop.After(leftBatchTime, a.tellWatchers)
 	}
@@ -215,6 +224,7 @@ func (g *gang) gone(exit job.Exit) {
 // finish notes that the gang has succeeded. Its store stays, for the other roles to read.
 func (g *gang) finish() {
 	g.finished = true
+	g.endWorld()
 	g.failVisitors()
 }
 

@@ -273,6 +273,8 @@ func (g *gang) serve(c *client, f wire.Frame, since time.Time) error {
 	case proto.Waiting:
 		a.noteCollective(c, m)
 		g.abortOrphanedWait(c)
+	case proto.MPIRequest:
+		return g.serveMPI(c, f)
 	case proto.Heartbeat:
 		a.watchdog.heartbeats, a.watchdog.moved = true, true
 	case proto.Advanced:

@@ -16,6 +16,7 @@ type gang struct {
 	role     job.Role
 	plan     job.Plan // its Size is 0 until all agents have joined
 	attempt  *attempt
+	world    int // the number of its MPI world; 0 before the first
 	finished bool
 	pool     *pool.Machine // nil unless the gang is one
 
@@ -29,7 +30,7 @@ type gang struct {
 	breakpoints breakpoints
 }
 
-func (l *Leader) addGang(role job.Role) {
+func (l *Leader) addGang(role job.Role) *gang {
 	g := &gang{Leader: l, role: role, heldCalls: map[int]heldCall{}, timeline: timeline{tracer: &l.tracer, role: role.Name}}
 	g.attempt = newAttempt(role.Name, &g.timeline)
 	g.stalls = stallMonitor{gang: g, said: map[string]bool{}, lingering: map[job.Process]bool{}}
@@ -41,6 +42,7 @@ func (l *Leader) addGang(role job.Role) {
 		})
 	}
 	l.gangs = append(l.gangs, g)
+	return g
 }
 
 // gangOf returns nil for a role that has no ranks.
@@ -72,7 +74,7 @@ func (l *Leader) pools() []*gang {
 
 // impliedGang is the one that a client means which names none, or nil if that is not clear.
 func (l *Leader) impliedGang() *gang {
-	if !l.Spec.HasRoles() || len(l.gangs) == 1 {
+	if !l.Spec.HasRoles() || len(l.Spec.Gangs()) == 1 {
 		return l.gangs[0]
 	}
 	if pools := l.pools(); len(pools) == 1 {
@@ -109,7 +111,7 @@ func (g *gang) tellAgents(message any) {
 
 // standBy tells a spare what the gang's processes are like.
 func (g *gang) standBy(spare *conn) {
-	if view := g.attempt.sample; view.Size > 0 && (g.Spec.Warm || g.pool != nil) {
+	if view := g.attempt.sample; view.Size > 0 && view.Spawned == nil && (g.Spec.Warm || g.pool != nil) {
 		view.Node, view.Addr = spare.join.Node, g.addresses().of(spare).String()
 		spare.tell(proto.StandBy{View: view})
 	}

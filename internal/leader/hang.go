@@ -24,6 +24,13 @@ func (m *stallMonitor) watchForHang(a *attempt) {
 	w, interval := &a.watchdog, min(max(m.Spec.HangTimeout/10, 300*time.Millisecond), 10*time.Second)
 	judge := func(progress bool) {
 		w.stalled += interval
+		if parent := m.parent(); parent != nil { // they wait for each other, so the progress of either counts for both
+			parent.attempt.watchdog.heartbeats = parent.attempt.watchdog.heartbeats || w.heartbeats
+			if w.moved || progress && !parent.attempt.watchdog.heartbeats {
+				parent.attempt.watchdog.moved = true
+			}
+			progress = true
+		}
 		if progress || w.moved {
 			w.stalled, w.moved = 0, false
 		}

@@ -58,6 +58,7 @@ type Leader struct {
 	singles    map[string]int            // the node of each role that is one process
 	successors proto.Successors          // as last published
 	allowed    atomic.Pointer[addresses] // for the frameworks' servers, which outlast a move to a spare
+	mpi        mpiWorlds
 	verdict    *job.Verdict
 	probes     probes
 	tracer     tracer
@@ -71,7 +72,7 @@ func Start(config Config) (*Leader, wire.Link) {
 		Config: config, loop: loop.New(), done: make(chan struct{}), started: now,
 		lifecycle: lifecycle.New(config.Spec, config.Log, now),
 		agents:    map[int]*conn{}, clients: map[pool.Client]*client{}, singles: map[string]int{},
-		bridges: map[*bridge]bool{}, probes: probes{open: map[uint64]*probe{}},
+		bridges: map[*bridge]bool{}, probes: probes{open: map[uint64]*probe{}}, mpi: newMPIWorlds(config.Succeeds),
 	}
 	if from := l.Succeeds; from != nil {
 		l.lifecycle = lifecycle.Succeed(l.Spec, l.Log, now, from.Succession, from.Cause, from.Exited)
@@ -177,6 +178,8 @@ func (l *Leader) act(action job.Action) {
 		l.gangOf(a.Exit.Role).gone(a.Exit)
 	case job.Finished:
 		l.gangOf(a.Role).finish()
+	case job.Removed:
+		l.gangOf(a.Role).remove()
 	case job.Interrupt:
 		l.gangOf(a.Role).interrupt(proto.Interrupted(a.Cause))
 	case job.Resume:

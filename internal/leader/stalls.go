@@ -137,7 +137,7 @@ func (m *stallMonitor) failPartialBarriers() {
 func (m *stallMonitor) hintAtUnusedStore() {
 	const first, last = 10 * time.Second, 3 * time.Minute
 	a, store := m.attempt, m.attempt.services.Store
-	if store == nil || store.Requests() > 0 || m.pool != nil || m.finished {
+	if store == nil || store.Requests() > 0 || m.pool != nil || m.finished || m.role.Kind == job.Spawned {
 		return
 	}
 	if due := first << a.hintChecks; due > last || time.Since(a.began) < due {

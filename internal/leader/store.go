@@ -227,10 +227,11 @@ func (g *gang) carryKeyWaits(last *attempt) {
 
 // failVisitors ends the waits in the store of a gang that has finished.
 func (g *gang) failVisitors() {
-	s := g.attempt.spaces[proto.UserSpace]
-	for w, request := range s.keyWaits {
-		w.fail(proto.Error{Kind: proto.KindRankDied, Rank: job.Nobody, Message: fmt.Sprintf(
-			"role %s has finished, and nobody has set %s", g.role.Name, quoteKeys(s.Missing(request.keys)))})
+	for _, s := range g.attempt.spaces {
+		for w, request := range s.keyWaits {
+			w.fail(proto.Error{Kind: proto.KindRankDied, Rank: job.Nobody, Message: fmt.Sprintf(
+				"role %s has finished, and nobody has set %s", g.role.Name, quoteKeys(s.Missing(request.keys)))})
+		}
 	}
 }
 

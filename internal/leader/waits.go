@@ -45,6 +45,7 @@ func (g *gang) waits() map[int]*status.Wait {
 		}
 		note(w.client.Rank, status.Wait{Kind: status.ForKey, What: what, Outside: owner != g}, w.since)
 	})
+	g.noteMPIWaits(note)
 	for c, w := range a.collectives {
 		wait := status.Wait{Kind: status.InCollective, What: w.What, For: w.Ranks.String(), Missing: w.Ranks}
 		if b := c.bridge; b != nil {

@@ -17,6 +17,8 @@ _MODULES = {
     "torch-old": "torch numpy cloudpickle expecttest",
     "newest": "torch jax jaxlib numpy cloudpickle",
     "deepspeed": "torch deepspeed",
+    "openmpi4": "mpi4py numpy cloudpickle",
+    "openmpi4-debian": "mpi4py numpy cloudpickle",
     "openmpi5": "mpi4py numpy cloudpickle zmq",
     "frameworks": "torch accelerate numpy scipy cloudpickle paddle mindspore jax jaxlib",
     "models": "torch transformers safetensors tokenizers huggingface_hub accelerate lightning",

@@ -49,6 +49,14 @@ func (p *Proxy) SetView(view job.LocalView, pool bool) {
 	g.setView(view, pool)
 }
 
+// Forget drops a role that will have no other view.
+func (p *Proxy) Forget(role string) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.gangOf(role).flush()
+	p.gangs = slices.DeleteFunc(p.gangs, func(g *gang) bool { return g.view.Role == role })
+}
+
 // FromClient takes a frame whose Client is set. The caller keeps its body.
 func (p *Proxy) FromClient(f wire.Frame) {
 	p.mu.Lock()

@@ -136,3 +136,15 @@ func Awaited(tail string) []int {
 
 // Mismatch reports whether gloo has ended a process because a peer sent more than its collective had room for.
 func Mismatch(tail string) bool { return strings.Contains(tail, "op.preamble.length <= op.nbytes") }
+
+var abortLine = lazy.Regexp(`application called MPI_Abort\(.*, (-?\d+)\) - process `)
+
+// Aborted returns the code of an MPI_Abort that MPICH has carried out by itself, as it does for a communicator of one.
+func Aborted(tail string) (code int, found bool) {
+	match := abortLine().FindStringSubmatch(tail)
+	if match == nil {
+		return 0, false
+	}
+	code, _ = strconv.Atoi(match[1])
+	return code, true
+}

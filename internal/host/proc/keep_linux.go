@@ -4,7 +4,6 @@ import (
 	"fmt"
 	"os"
 	"os/signal"
-	"path/filepath"
 	"slices"
 	"syscall"
 	"time"
@@ -43,7 +42,7 @@ type processTree struct {
 	forked    chan *fork
 
 	cleanupList []string
-	leftovers   string // a glob pattern
+	leftovers   map[Leftovers]bool
 	finishing   bool
 	sweeping    bool // from a Sweep to the next Spawn
 	killing     bool
@@ -69,7 +68,7 @@ func Keep() int {
 	t := &processTree{
 		conn: wire.NewConn(socket), children: map[int]*child{}, signalled: map[int]syscall.Signal{}, ownGroups: map[int]bool{},
 		readable: map[program]bool{}, preloaded: make(chan program), spawned: make(chan spawned, spawners),
-		forked: make(chan *fork),
+		forked: make(chan *fork), leftovers: map[Leftovers]bool{},
 	}
 	orders := make(chan wire.Frame)
 	go func() {
@@ -119,9 +118,8 @@ func Keep() int {
 			remain = t.killRest()
 		}
 		if t.finishing && !remain && !t.done {
-			leftovers, _ := filepath.Glob(t.leftovers)
-			for _, path := range leftovers {
-				os.Remove(path)
+			for l := range t.leftovers {
+				l.remove()
 			}
 			t.finished()
 		}
@@ -143,7 +141,8 @@ func (t *processTree) finished() {
 		t.report(allGone{})
 		return
 	}
-	t.finishing, t.leftovers = false, ""
+	t.finishing = false
+	clear(t.leftovers)
 	clear(t.signalled)
 	clear(t.ownGroups)
 	for _, s := range t.servers {
@@ -181,7 +180,7 @@ func (t *processTree) take(order wire.Frame) {
 	case orphansOrder:
 		t.killOrphans(o)
 	case leftoversOrder:
-		t.leftovers = o.Pattern
+		t.leftovers[o.Leftovers] = true
 	}
 }
 

@@ -10,6 +10,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"path/filepath"
 	"sync"
 	"syscall"
 
@@ -90,7 +91,7 @@ type (
 	}
 	finishOrder    struct{ KeepServers bool }
 	cleanupOrder   struct{ Paths []string }
-	leftoversOrder struct{ Pattern string }
+	leftoversOrder struct{ Leftovers }
 )
 
 func init() {
@@ -181,11 +182,19 @@ func (k *Keeper) SetCleanupList(paths []string) {
 // ClearCleanupList lets the keeper exit when it is done, and leave the files.
 func (k *Keeper) ClearCleanupList() { k.conn.Send(wire.Frame{Message: cleanupOrder{}}) }
 
-// RemoveLeftovers names, by a glob pattern, files that the processes may leave. They are removed after the last has
-// ended.
-func (k *Keeper) RemoveLeftovers(pattern string) {
-	k.conn.Send(wire.Frame{Message: leftoversOrder{pattern}})
+// Leftovers are what processes may leave: the files that match a glob Pattern, or a Folder with all that is in it.
+type Leftovers struct{ Pattern, Folder string }
+
+func (l Leftovers) remove() {
+	files, _ := filepath.Glob(l.Pattern)
+	for _, file := range files {
+		os.Remove(file)
+	}
+	os.RemoveAll(l.Folder)
 }
+
+// RemoveLeftovers has them removed after the last process has ended.
+func (k *Keeper) RemoveLeftovers(l Leftovers) { k.conn.Send(wire.Frame{Message: leftoversOrder{l}}) }
 
 // KillOrphans kills what a process that has ended left behind: all that is in its group, or has the variable, given as
 // KEY=VALUE, with their descendants.

@@ -117,22 +117,6 @@ func firstLine(path string) string {
 	return strings.TrimSuffix(string(line), "\n")
 }
 
-// Libraries lists the shared libraries that a command's program asks for. It reads the program, which may be on a
-// hung mount, so no loop may call it.
-func Libraries(c job.Command) []string {
-	path, failure := lookPath(c)
-	if failure != nil {
-		return nil
-	}
-	binary, err := elf.Open(within(c.Dir, path))
-	if err != nil {
-		return nil
-	}
-	defer binary.Close()
-	libraries, _ := binary.ImportedLibraries()
-	return libraries
-}
-
 // Interpreted returns the arguments of the binary that a command comes down to: its own, or those of the interpreter
 // that its #! line names, directly or through env. It is nil if that is no binary either. No loop may call it.
 func Interpreted(c job.Command) []string {

@@ -95,7 +95,7 @@ func (m *Machine) tick() {
 func (m *Machine) abandon(r *role) {
 	gang := m.gangs[0]
 	if r.IsGang() {
-		gang = r
+		gang = m.parentOf(r)
 	} else if r.Kind == job.Sidecar {
 		gang = m.role(r.Serves)
 	}

@@ -66,6 +66,8 @@ func (m *Machine) handle(event job.Event) {
 		m.repair(m.role(e.Role))
 	case job.Drained:
 		m.role(e.Role).stopDraining()
+	case job.Spawning:
+		m.spawn(e)
 	case job.StopAsked:
 		m.stopAsked(e.Now)
 	case job.Tick:
@@ -90,6 +92,8 @@ func (m *Machine) exited(exit job.Exit) {
 		r.obstacle = job.InMPIWorld
 	}
 	switch {
+	case r.Kind == job.Spawned:
+		m.spawnedExited(r, exit)
 	case r.outlives(exit):
 		m.workerDied(r, diagnose.Death(exit).Of(r.Name))
 	case r.phase == recovering:
@@ -102,7 +106,7 @@ func (m *Machine) exited(exit job.Exit) {
 func (m *Machine) rankExited(r *role, exit job.Exit) {
 	r.calls.forget(exit.Rank)
 	serves := r.Kind == job.Workers || m.servesDriver(r) && m.shutdownBy.IsZero()
-	desertsMPI := exit.Unfinalized && !exit.Failed() && r.evidence.Live() > 0 // its peers would wait for ever
+	desertsMPI := exit.Unfinalized && !exit.Failed() && m.live(r) > 0 // its peers would wait for ever
 	if serves || desertsMPI {
 		r.evidence.Need(exit.Process)
 	}
@@ -144,6 +148,8 @@ func (m *Machine) cleared(e job.Cleared) {
 		r.evidence.Amend(exit, m.now)
 		if r.Kind == job.Sidecar {
 			m.role(r.Serves).evidence.Amend(exit, m.now)
+		} else if r.Kind == job.Spawned {
+			m.parentOf(r).evidence.Amend(exit, m.now)
 		}
 	}
 }
@@ -180,7 +186,7 @@ func (m *Machine) fail(v job.Verdict) {
 	}
 	for _, r := range slices.Backward(m.roles) {
 		// One that has failed is on its way, and its culprit may yet end with a status of its own.
-		if r.Kind != job.Sidecar && !r.failed() {
+		if r.Kind != job.Sidecar && r.Kind != job.Spawned && !r.failed() {
 			m.stop(r, syscall.SIGTERM)
 		}
 	}

@@ -37,6 +37,8 @@ func (m *Machine) lost(e job.Lost) {
 		delete(r.uncleared, e.Node)
 		if share, runs := r.runsOn(n.Node); runs && r.Kind == job.Sidecar {
 			r.evidence.Add(job.Exit{Process: r.view.Process(share.First), Lost: true}, m.now)
+		} else if runs && r.Kind == job.Spawned { // its parent has a share there too, and so is hit
+			m.loseRanks(r, share, job.Verdict{})
 		}
 	}
 	if m.stage == joining { // it may come again, as a Pod does

@@ -32,11 +32,12 @@ type Machine struct {
 	actions []job.Action
 	changed bool // some phase has, so another may be able to
 
-	stage stage
-	nodes map[int]*node
-	plan  job.Plan
-	roles []*role
-	gangs []*role // the first of the roles
+	stage  stage
+	nodes  map[int]*node
+	plan   job.Plan
+	roles  []*role
+	gangs  []*role // the first of the roles; spawned ones are not among them
+	spawns int     // so far
 
 	vacancies map[int]job.Verdict // why, by the number of the share
 	news      []string            // of shares that have moved, for when processes start there
@@ -218,7 +219,10 @@ func (m *Machine) NodeOf(p job.Process) (node int, member bool) {
 }
 
 // Running reports whether a gang's ranks have started, and nothing has begun to end them.
-func (m *Machine) Running(gang string) bool { return m.stage == begun && m.role(gang).phase == running }
+func (m *Machine) Running(gang string) bool {
+	r := m.role(gang)
+	return m.stage == begun && r != nil && r.phase == running
+}
 
 // Renews reports whether a gang's attempt is over or failing, and another is to follow.
 func (m *Machine) Renews(gang string) bool {
@@ -242,6 +246,9 @@ func (m *Machine) checking(r *role) job.RankSet {
 // Awaited says what a gang is waiting for in order to start, or nothing once it has.
 func (m *Machine) Awaited(gang string) string {
 	r := m.role(gang)
+	if r == nil { // it was spawned, and has ended
+		return ""
+	}
 	vacant, hasVacancy := r.plan.On(job.NoNode)
 	switch {
 	case m.predecessor != nil:

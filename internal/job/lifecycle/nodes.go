@@ -304,7 +304,7 @@ func (m *Machine) retire(at int, cause job.Verdict) {
 
 // blameNode retires a node whose ranks keep being the culprit, if a spare is free and no other gang would pay for it.
 func (m *Machine) blameNode(r *role, v job.Verdict) {
-	if v.Culprit == nil || v.Culprit.Lost || v.Culprit.Rank == job.Nobody {
+	if v.Culprit == nil || v.Culprit.Lost || v.Culprit.Role != r.Name {
 		r.blames = 0
 		return
 	}

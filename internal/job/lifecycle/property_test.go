@@ -1,6 +1,7 @@
 package lifecycle
 
 import (
+	"cmp"
 	"fmt"
 	"log/slog"
 	"maps"
@@ -213,7 +214,7 @@ func (w *world) start(start job.Start) {
 			w.t.Fatalf("%v starts while %+v runs", view, p)
 		}
 	}
-	if view.Attempt-w.joins > w.spec.Role(view.Role).MaxRestarts && w.spec.Role(view.Role).Kind == job.Program {
+	if r := w.machine.role(view.Role); r != nil && view.Attempt-w.joins > r.MaxRestarts && r.Kind == job.Program {
 		w.t.Fatalf("%v is past the budget", view)
 	}
 	delete(w.told, view.Role)
@@ -237,7 +238,7 @@ func (w *world) kill(role string) {
 		if p.Role != role {
 			continue
 		}
-		if !graceOver && !failGraceOver && !w.impatient && w.spec.Role(role).Kind != job.Sidecar {
+		if !graceOver && !failGraceOver && !w.impatient && w.machine.role(role).Kind != job.Sidecar {
 			w.t.Fatalf("%+v is killed at %v; it was told at %v, and muster at %v", p, w.now, told, w.signalled)
 		}
 		w.exit(job.Exit{Process: p, Signal: syscall.SIGKILL, Stopped: true})
@@ -246,7 +247,7 @@ func (w *world) kill(role string) {
 
 func (w *world) processes() []job.Process {
 	return slices.SortedFunc(maps.Keys(w.live), func(a, b job.Process) int {
-		return len(a.Role)*10 + a.Rank - len(b.Role)*10 - b.Rank + int(a.Role[0]) - int(b.Role[0])
+		return cmp.Or(cmp.Compare(a.Role, b.Role), a.Rank-b.Rank)
 	})
 }
 
@@ -286,7 +287,7 @@ func (w *world) disturb() {
 	}
 	r := w.machine.gangs[rapid.IntRange(0, len(w.machine.gangs)-1).Draw(w.t, "gang")]
 	gang, p := r.Name, job.Process{Role: r.Name, Rank: rapid.IntRange(0, 3).Draw(w.t, "rank"), Incarnation: r.view.Attempt}
-	switch rapid.IntRange(0, 17).Draw(w.t, "kind") {
+	switch rapid.IntRange(0, 18).Draw(w.t, "kind") {
 	default:
 		if w.recoverable {
 			w.call(p.Rank, job.Leaving{Error: tails[rapid.SampledFrom([]string{"", "victim", "waiter", "raised"}).Draw(w.t, "error")]})
@@ -325,6 +326,8 @@ func (w *world) disturb() {
 		}
 		w.befall(nil)
 		w.step(event)
+	case 12:
+		w.spawn()
 	case 11:
 		if index := 1 + p.Rank%2; !w.lost[index] {
 			if w.spec.Spares > 0 || w.spec.ReplaceTimeout > 0 && w.spec.Mode != job.Run {
@@ -345,6 +348,18 @@ func (w *world) disturb() {
 	}
 }
 
+// spawn has a rank ask for two more, on any host.
+func (w *world) spawn() {
+	ranks := slices.DeleteFunc(w.processes(), func(p job.Process) bool { return p.Rank == job.Nobody })
+	if len(ranks) == 0 {
+		return
+	}
+	app := job.App{Command: job.Command{Args: []string{"child"}}, Ranks: 2, Hosts: rapid.SliceOfN(rapid.SampledFrom([]string{"n0", "n1", "n2"}), 0, 2).Draw(w.t, "hosts")}
+	if spawning, err := w.machine.PlanSpawn(rapid.SampledFrom(ranks).Draw(w.t, "parent"), []job.App{app}); err == nil {
+		w.step(spawning)
+	}
+}
+
 // endOne has a process end, and the machine hear of it at once.
 func (w *world) endOne() {
 	if len(w.live) == 0 {
@@ -357,7 +372,7 @@ func (w *world) endOne() {
 	}
 	_, exit.Stopped = w.told[exit.Role]
 	own := exit.Failed() && !exit.Stopped && (tail == "" || tail == "raised")
-	switch kind := w.spec.Role(exit.Role).Kind; {
+	switch kind := w.machine.parentOf(w.machine.role(exit.Role)).Kind; {
 	case own && kind == job.Program:
 		w.befall(&cause{job.ReasonRank, exit.Code})
 	case own && kind == job.Driver:

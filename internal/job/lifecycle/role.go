@@ -76,9 +76,13 @@ func (r *role) stoppable() bool {
 }
 
 // failed reports whether the attempt is ending for a cause of its own, which what befalls it later must not hide. A
-// pool's failure is its clients' business, and a sidecar's is its gang's.
+// pool's failure is its clients' business, and that of a sidecar or a spawned gang is its gang's.
 func (r *role) failed() bool {
-	return r.phase != idle && r.Kind != job.Workers && r.Kind != job.Sidecar && (r.evidence.Proven() || r.cause != nil)
+	return r.phase != idle && r.answersForItself() && (r.evidence.Proven() || r.cause != nil)
+}
+
+func (r *role) answersForItself() bool {
+	return r.Kind != job.Workers && r.Kind != job.Sidecar && r.Kind != job.Spawned
 }
 
 // spent is how many restarts have been used up.
@@ -114,8 +118,12 @@ func (m *Machine) advanceRole(r *role) {
 		}
 	case running:
 		switch {
-		case r.evidence.Live() == 0:
+		case r.evidence.Live() == 0 && len(m.spawnedBy(r)) == 0:
 			m.becomeClearing(r)
+		case r.Kind == job.Spawned:
+			if m.parentOf(r).phase == clearing { // dismissed workers may have needed it up to their end
+				m.stop(r, syscall.SIGTERM)
+			}
 		case r.Kind == job.Sidecar && m.role(r.Serves).phase == clearing:
 			m.kill(r)
 		case r.IsGang() && m.ending() && !m.driven() && !m.draining() && m.shutdownBy.IsZero():
@@ -132,7 +140,7 @@ func (m *Machine) advanceRole(r *role) {
 	case settling:
 		// A pool's clients wait for the news, and one that has asked for a restart wants none.
 		enough := r.Kind == job.Workers && (r.evidence.Proven() || r.wanted)
-		if r.inspectBy.IsZero() && !m.awaitsCause(r) && (r.evidence.Live() == 0 || r.settleBy.IsZero() || r.evidence.Conclusive() || enough) {
+		if r.inspectBy.IsZero() && !m.awaitsCause(r) && (m.live(r) == 0 || r.settleBy.IsZero() || r.evidence.Conclusive() || enough) {
 			m.settled(r)
 		}
 	case stopping:
@@ -140,7 +148,8 @@ func (m *Machine) advanceRole(r *role) {
 			m.becomeClearing(r)
 		}
 	case clearing:
-		if len(r.uncleared) == 0 && !slices.ContainsFunc(m.active(job.Sidecar), func(s *role) bool { return s.Serves == r.Name }) {
+		sidecars := slices.ContainsFunc(m.active(job.Sidecar), func(s *role) bool { return s.Serves == r.Name })
+		if len(r.uncleared) == 0 && !sidecars && len(m.spawnedBy(r)) == 0 {
 			m.becomeIdle(r)
 		}
 	}
@@ -228,10 +237,13 @@ func (m *Machine) becomeStopping(r *role) (grace time.Duration, tell bool) {
 	return r.killAt.Sub(m.now), r.evidence.Live() > 0
 }
 
-// stop signals a role's processes to end, unless they have been told.
+// stop signals a role's processes to end, and those that they have spawned, unless they have been told.
 func (m *Machine) stop(r *role, signal syscall.Signal) {
 	if grace, tell := m.becomeStopping(r); tell {
 		m.do(job.Signal{Role: r.Name, Signal: signal, Grace: grace})
+	}
+	for _, spawned := range m.spawnedBy(r) {
+		m.stop(spawned, signal)
 	}
 }
 
@@ -262,7 +274,7 @@ func (m *Machine) becomeClearing(r *role) {
 			r.uncleared[share.Node.Index] = true
 		}
 	}
-	m.do(job.Clear{Role: r.Name, LastWords: r.evidence.Troubled() || r.late != nil})
+	m.do(job.Clear{Role: r.Name, LastWords: m.parentOf(r).evidence.Troubled() || r.late != nil})
 }
 
 func (m *Machine) becomeIdle(r *role) {
@@ -275,5 +287,7 @@ func (m *Machine) becomeIdle(r *role) {
 		m.workersEnded(r)
 	case job.Driver:
 		m.driverEnded(r)
+	case job.Spawned:
+		m.spawnedEnded(r)
 	}
 }

@@ -116,6 +116,13 @@ func (s *scenario) play(t *testing.T, line testkit.Line) []string {
 				s.step(job.Leaving{Process: p, Error: tails[line.Text("error")], Restart: line.Has("restart")})
 			}
 		}
+	case "spawn":
+		app := job.App{Command: job.Command{Args: []string{"child"}}, Ranks: line.Int("n"), Hosts: strings.Fields(strings.ReplaceAll(line.Text("hosts"), ",", " "))}
+		if spawning, err := s.machine.PlanSpawn(s.process(line), []job.App{app}); err != nil {
+			s.actions = []string{"refused: " + err.Error()}
+		} else {
+			s.step(spawning)
+		}
 	case "wait":
 		until := s.now.Add(line.Span(""))
 		for next := s.machine.Deadline(); !next.IsZero() && !next.After(until); next = s.machine.Deadline() {
@@ -188,6 +195,8 @@ func (s *scenario) step(event job.Event) {
 				text += " to " + a.Ranks.Named()
 			}
 		case job.Finished:
+			text += other(a.Role)
+		case job.Removed:
 			text += other(a.Role)
 		case job.Clear:
 			text += other(a.Role)

@@ -39,13 +39,13 @@ func (m *Machine) recipients() []*role {
 	if m.driven() {
 		return m.active(job.Driver)
 	}
-	return m.gangs
+	return slices.Concat(m.gangs, m.active(job.Spawned))
 }
 
 // beginGrace ends the job on a signal, which is the verdict unless a failure came first.
 func (m *Machine) beginGrace(signal syscall.Signal) {
 	failedBefore := slices.ContainsFunc(m.roles, func(r *role) bool {
-		counts := r.Kind != job.Workers && r.Kind != job.Sidecar && (r.phase != idle || r.Kind == job.Driver)
+		counts := r.answersForItself() && (r.phase != idle || r.Kind == job.Driver)
 		return counts && (r.cause != nil || r.evidence.FailedBefore(signal, m.now))
 	})
 	if !failedBefore {

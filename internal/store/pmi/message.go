@@ -1,7 +1,7 @@
 // Package pmi speaks PMI-1, the protocol by which MPICH and its relatives find each other: lines of key=value
 // fields over an inherited socket, each request answered before the next is sent.
 //
-// The server refuses spawning and name publishing, and offers no sub-group barriers (subversion 2).
+// The server offers no sub-group barriers (subversion 2).
 package pmi
 
 import "strings"

@@ -12,6 +12,8 @@ import (
 	"testing"
 
 	"pgregory.net/rapid"
+
+	"github.com/muster/muster/internal/job"
 )
 
 // recorder is a backend that notes its calls.
@@ -38,6 +40,24 @@ func (r *recorder) Put(key, value string) error {
 func (r *recorder) Get(key string) (string, bool) {
 	value, ok := r.values[key]
 	return value, ok
+}
+
+func (r *recorder) Notice(err error) { r.calls = append(r.calls, "notice "+err.Error()) }
+
+func (r *recorder) Publish(service, port string) error { return r.Put(service, port) }
+
+func (r *recorder) Lookup(service string) (string, error) { return r.values[service], r.failure }
+
+func (r *recorder) Unpublish(service string) error {
+	r.calls = append(r.calls, "unpublish "+service)
+	return r.failure
+}
+
+func (r *recorder) Spawn(apps []job.App, keys map[string]string) error {
+	for _, app := range apps {
+		r.calls = append(r.calls, fmt.Sprintf("spawn %d of %q in %q on %q with %v", app.Ranks, app.Command.Args, app.Command.Dir, app.Hosts, keys))
+	}
+	return r.failure
 }
 
 // script is a peer that has said all that it will say.
@@ -99,14 +119,40 @@ func TestServeRefusesAndGoesOn(t *testing.T) {
 		"cmd=put key=k value="+strings.Repeat("v", 3*lineMax), "< cmd=put_result rc=-1 msg=key_or_value_too_long",
 		"cmd=put key=k value=v", "< cmd=put_result rc=-1 msg=rank_2_left_rc_0",
 		"cmd=barrier_in", "< cmd=barrier_failed:rank_2_left_rc_0 rc=-1",
-		"cmd=publish_name service=s port=p", "< cmd=publish_result "+unsupported,
-		"cmd=lookup_name service=s", "< cmd=lookup_result "+unsupported,
-		"cmd=unpublish_name service=s", "< cmd=unpublish_result "+unsupported,
-		"mcmd=spawn", "totspawns=2", "spawnssofar=1", "arg1=cmd=finalize", "endcmd",
-		"mcmd=spawn", "totspawns=2", "spawnssofar=2", "endcmd", "< cmd=spawn_result "+unsupported,
+		"cmd=publish_name service=s", "< cmd=publish_result rc=-1 msg=publish_name_needs_a_service_and_a_port",
+		"cmd=lookup_name service=s", "< cmd=lookup_result rc=-1 msg=rank_2_left_rc_0",
+		"mcmd=spawn", "info_key_0=hostfile", "info_val_0=f", "endcmd", `< cmd=spawn_result rc=-1 msg=the_info_key_"hostfile"_is_not_supported`,
 	)
-	if !slices.Equal(b.calls, []string{"barrier"}) {
+	if !slices.Equal(b.calls, []string{"barrier", `notice MPI_Comm_spawn: the info key "hostfile" is not supported`}) {
 		t.Errorf("calls %q", b.calls)
+	}
+}
+
+func TestServePublishesAndSpawns(t *testing.T) {
+	b, long := newRecorder(), strings.Repeat("x", 2*lineMax)
+	converse(t, testJob, b,
+		"cmd=publish_name service=my service port=tag#0$a=b", "< cmd=publish_result rc=0",
+		"cmd=lookup_name service=my service", "< cmd=lookup_result rc=0 port=tag#0$a=b",
+		"cmd=unpublish_name service=my service", "< cmd=unpublish_result rc=0",
+		"mcmd=spawn", "nprocs=2", "execname=a", "totspawns=2", "spawnssofar=1", "arg1=x=1", "nprocs=3", "arg2=", "argcnt=2",
+		"preput_num=1", "preput_key_0=k", "preput_val_0=v", "info_num=1", "info_key_0=host", "info_val_0=n1,n2", "endcmd",
+		"mcmd=spawn", "nprocs=1", "execname=b", "totspawns=2", "spawnssofar=2", "argcnt=1", "arg1="+long,
+		"info_num=2", "info_key_0=wdir", "info_val_0=/w", "info_key_1=path", "info_val_1=.", "endcmd", "< cmd=spawn_result rc=0",
+	)
+	want := []string{
+		"unpublish my service",
+		`spawn 2 of ["a" "x=1\nnprocs=3" ""] in "" on ["n1" "n2"] with map[k:v]`,
+		`spawn 1 of ["./b" "` + long + `"] in "/w" on [] with map[k:v]`,
+	}
+	if !slices.Equal(b.calls, want) {
+		t.Errorf("calls %q, want %q", b.calls, want)
+	}
+}
+
+func TestServeBoundsASpawn(t *testing.T) {
+	endless := strings.Repeat("mcmd=spawn\ntotspawns=2\nendcmd\n", spawnMax)
+	if err := Serve(&script{Reader: strings.NewReader(endless)}, testJob, newRecorder()); !strings.Contains(fmt.Sprint(err), "over the limit") {
+		t.Error(err)
 	}
 }
 
@@ -208,7 +254,8 @@ func mappingDecodes(t *rapid.T) {
 
 func FuzzServe(f *testing.F) {
 	f.Add("cmd=init pmi_version=1\ncmd=put key=k value=a b\ncmd=get key=k\ncmd=barrier_in\ncmd=abort exitcode=1\n")
-	f.Add("mcmd=spawn\ntotspawns=1\nspawnssofar=1\nendcmd\ncmd=finalize")
+	f.Add("mcmd=spawn\nexecname=a\narg1=b\ninfo_key_0=host\ntotspawns=1\nspawnssofar=1\nendcmd\ncmd=finalize")
+	f.Add("cmd=publish_name service=s port=p\ncmd=lookup_name service=s\ncmd=unpublish_name service=s\n")
 	f.Fuzz(func(t *testing.T, input string) {
 		peer := &script{Reader: strings.NewReader(input)}
 		_ = Serve(peer, testJob, newRecorder())

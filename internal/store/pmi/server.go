@@ -8,6 +8,8 @@ import (
 	"strconv"
 	"strings"
 	"syscall"
+
+	"github.com/muster/muster/internal/job"
 )
 
 // The sizes that we advertise, each counting C's terminating NUL. MPICH 4.0 builds a whole request in 1024 bytes,
@@ -21,11 +23,12 @@ const (
 
 const mappingKey = "PMI_process_mapping"
 
-// A Job is what all ranks are told about their world.
+// A Job is what a rank is told about its world.
 type Job struct {
 	Name    string // one short word; MPICH names shared memory after it, so no two live worlds should share it
 	Size    int
 	Mapping string // from Mapping
+	App     int    // the number of the rank's program, among those that were spawned together
 }
 
 // A Backend carries out the requests of one rank. Its methods are called one at a time, and may block.
@@ -36,6 +39,13 @@ type Backend interface {
 	// Get must not wait for a key: ranks probe for optional ones.
 	Get(key string) (value string, ok bool)
 	Barrier() error
+	Publish(service, port string) error
+	Lookup(service string) (port string, err error)
+	Unpublish(service string) error
+	// Spawn starts another world, in which the keys are set. Notice tells the user why a request to has failed, since
+	// MPICH does not.
+	Spawn(apps []job.App, keys map[string]string) error
+	Notice(err error)
 	Finalize()
 	// Abort must end every rank, including this one: MPICH 4 waits for that, and MPICH 5 carries on.
 	Abort(exitCode int, message string)
@@ -60,9 +70,10 @@ func Serve(conn io.ReadWriter, job Job, b Backend) error {
 }
 
 type server struct {
-	in      *bufio.Reader
-	job     Job
-	backend Backend
+	in       *bufio.Reader
+	job      Job
+	backend  Backend
+	spawning spawnRequest
 }
 
 func (s *server) serveRequest(out io.Writer) error {
@@ -99,7 +110,7 @@ func (s *server) answer(request message) (string, error) {
 	case "get_maxes":
 		return fmt.Sprintf("maxes rc=0 kvsname_max=%d keylen_max=%d vallen_max=%d", nameMax, keyMax, valueMax), nil
 	case "get_appnum":
-		return "appnum rc=0 appnum=0", nil
+		return "appnum rc=0 appnum=" + strconv.Itoa(s.job.App), nil
 	case "get_my_kvsname":
 		return "my_kvsname rc=0 kvsname=" + s.job.Name, nil
 	case "get_universe_size":
@@ -125,19 +136,23 @@ func (s *server) answer(request message) (string, error) {
 		s.abort(request)
 		return "", nil
 	case "publish_name":
-		return "publish_result " + unsupported, nil
+		return "publish_result " + outcome(s.publish(request)), nil
 	case "unpublish_name":
-		return "unpublish_result " + unsupported, nil
+		service, _ := request.text("service")
+		return "unpublish_result " + outcome(s.backend.Unpublish(service)), nil
 	case "lookup_name":
-		return "lookup_result " + unsupported, nil
+		service, _ := request.text("service")
+		port, err := s.backend.Lookup(service)
+		if err != nil {
+			return "lookup_result " + outcome(err), nil
+		}
+		return "lookup_result rc=0 port=" + port, nil
 	}
 	if request.field("mcmd") == "spawn" {
-		return s.refuseSpawn()
+		return s.spawn()
 	}
 	return "", fmt.Errorf("unknown request %.80q", request)
 }
-
-const unsupported = "rc=-1 msg=not_supported_by_muster"
 
 func outcome(err error) string {
 	if err != nil {
@@ -168,6 +183,18 @@ func (s *server) put(request message) error {
 	return s.backend.Put(key, value)
 }
 
+func (s *server) publish(request message) error {
+	both, _ := request.text("service")
+	service, port, ok := strings.Cut(both, " port=")
+	switch {
+	case service == "" || !ok:
+		return errors.New("publish_name needs a service and a port")
+	case len(port) > valueMax || len(request) >= lineMax:
+		return errors.New("service or port too long")
+	}
+	return s.backend.Publish(service, port)
+}
+
 func (s *server) get(key string) (string, bool) {
 	if key == mappingKey {
 		// An empty mapping is legal, but MPICH 4.0 fails on it.
@@ -183,26 +210,4 @@ func (s *server) abort(request message) {
 	}
 	text, _ := request.text("message")
 	s.backend.Abort(code, text)
-}
-
-// refuseSpawn reads one program's part of a spawn request, a field per line. Only the last part is answered.
-func (s *server) refuseSpawn() (string, error) {
-	var part, parts string
-	for {
-		line, err := s.read()
-		if err != nil {
-			return "", err
-		}
-		switch key, value, _ := strings.Cut(strings.TrimSpace(string(line)), "="); key {
-		case "spawnssofar":
-			part = value
-		case "totspawns":
-			parts = value
-		case "endcmd":
-			if part != parts {
-				return "", nil
-			}
-			return "spawn_result " + unsupported, nil
-		}
-	}
 }

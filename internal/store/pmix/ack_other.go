@@ -1,0 +1,7 @@
+//go:build !linux
+
+package pmix
+
+import "io"
+
+func acknowledge(io.Reader) {}
