@@ -24,17 +24,19 @@ const (
 )
 
 func trtllmCommand() *cobra.Command {
+	ranks := 0
 	command := &cobra.Command{
 		Use:     "trtllm-llmapi-launch TASK [ARGS]",
-		Short:   "Run a TensorRT-LLM task once, with the ranks of mpirun or srun as its workers",
-		Example: "  srun --mpi=pmix muster trtllm-llmapi-launch trtllm-serve MODEL --tp_size 8",
-		RunE:    func(_ *cobra.Command, args []string) error { return launchTensorRT(args) },
+		Short:   "Run a TensorRT-LLM task once, with the ranks of -n, mpirun or srun as its workers",
+		Example: "  muster trtllm-llmapi-launch -n 8 trtllm-serve MODEL --tp_size 8\n  srun --mpi=pmix muster trtllm-llmapi-launch trtllm-serve MODEL --tp_size 8",
+		RunE:    func(_ *cobra.Command, args []string) error { return launchTensorRT(ranks, args) },
 	}
+	command.Flags().VarP(number(&ranks, 1, job.MaxRanksPerNode), "ranks", "n", "ranks on this machine, where no launcher starts them (default 1)")
 	command.Flags().SetInterspersed(false)
 	return command
 }
 
-func launchTensorRT(task []string) (err error) {
+func launchTensorRT(ranks int, task []string) (err error) {
 	if len(task) == 0 || task[0] == "" {
 		return errors.New("name a task to run")
 	}
@@ -52,45 +54,71 @@ func launchTensorRT(task []string) (err error) {
 	}
 	f.FailGrace = f.Grace
 
-	place := engine.Placement{Count: 1}
-	if env, nested := launch.Environment(); !nested {
-		if place, err = engine.Detect(env); err != nil {
-			return err
-		}
+	place, err := trtllmPlace()
+	if err != nil {
+		return err
 	}
-	if place.StartsPods() { // it starts one process for each Pod, and no MPI world
-		place = engine.Placement{Count: 1}
-	}
-	if place.Count == 0 {
-		return fmt.Errorf("%s does not say how many ranks it started", place.Engine)
+	own := 1 // the ranks that this muster starts
+	if place.Count == 1 && !place.MPI {
+		own = max(ranks, 1)
+		f.Nodes, f.NodeRank, place.Count = 1, 0, own
+	} else if ranks != 0 && ranks != place.Count {
+		return fmt.Errorf("-n %d, but %s has started %d: leave it out", ranks, place.Engine, place.Count)
 	}
 	f.Gang().Ranks = place.Count
-	if place.Count == 1 && !place.MPI {
-		f.Nodes, f.NodeRank = 1, 0
-	}
-
-	workspace, release, err := flashInferWorkspace(place)
-	if err != nil {
-		return failed(err)
-	}
-	defer release()
-	env := append(workspace, "TLLM_SPAWN_PROXY_PROCESS=1", "tllm_mpi_size="+strconv.Itoa(place.Count))
 
 	os.Unsetenv(trtllmKey)
-	f.Gang().Command = job.Command{Args: []string{"python3", "-m", trtllmWorker}, Env: env}
-	if place.Index == 0 {
-		key := make([]byte, 32)
-		rand.Read(key)
-		env = append(env, trtllmKey+"="+hex.EncodeToString(key))
-		f.Gang().Command = job.Command{Args: []string{"python3", "-m", trtllmLeader}, Env: env}
-		f.Gang().Serves = job.DriverName
-		stop := job.Command{Args: []string{"python3", "-m", trtllmLeader, "--action", "stop"}, Env: env}
-		f.Roles = append(f.Roles,
-			job.Role{Name: job.DriverName, Kind: job.Driver, Command: job.Command{Args: task, Env: env}},
-			job.Role{Name: "stopper", Kind: job.Driver, Command: stop, After: job.DriverName, ShutdownTimeout: stopTimeout},
-		)
+	var apps []job.App
+	for range own {
+		workspace, release, err := flashInferWorkspace(place)
+		if err != nil {
+			return failed(err)
+		}
+		defer release()
+		env := append(workspace, "TLLM_SPAWN_PROXY_PROCESS=1", "tllm_mpi_size="+strconv.Itoa(place.Count))
+		command := job.Command{Args: []string{"python3", "-m", trtllmWorker}, Env: env}
+		if place.Index == 0 {
+			command = leadTensorRT(&f.Spec, task, env, stopTimeout)
+		}
+		apps = append(apps, job.App{Command: command, Ranks: 1})
+		place.Index++
+	}
+	f.Gang().Command = apps[0].Command
+	if own > 1 {
+		f.Gang().Command.Env, f.Gang().Apps = nil, apps
 	}
 	return f.launch()
+}
+
+// trtllmPlace says which of the launcher's ranks this muster starts.
+func trtllmPlace() (place engine.Placement, err error) {
+	env, nested := launch.Environment()
+	if !nested {
+		if place, err = engine.Detect(env); err != nil {
+			return place, err
+		}
+	}
+	if nested || place.StartsPods() { // the latter starts one process for each Pod, and no MPI world
+		return engine.Placement{Count: 1}, nil
+	}
+	if place.Count == 0 {
+		return place, fmt.Errorf("%s does not say how many ranks it started", place.Engine)
+	}
+	return place, nil
+}
+
+// leadTensorRT adds the task and the stopper to the job, and returns the command of rank 0, which serves them.
+func leadTensorRT(spec *job.Spec, task, env []string, stopTimeout time.Duration) job.Command {
+	key := make([]byte, 32)
+	rand.Read(key)
+	env = append(env, trtllmKey+"="+hex.EncodeToString(key))
+	spec.Gang().Serves = job.DriverName
+	stop := job.Command{Args: []string{"python3", "-m", trtllmLeader, "--action", "stop"}, Env: env}
+	spec.Roles = append(spec.Roles,
+		job.Role{Name: job.DriverName, Kind: job.Driver, Command: job.Command{Args: task, Env: env}},
+		job.Role{Name: "stopper", Kind: job.Driver, Command: stop, After: job.DriverName, ShutdownTimeout: stopTimeout},
+	)
+	return job.Command{Args: []string{"python3", "-m", trtllmLeader}, Env: env}
 }
 
 func trtllmSeconds(key string, seconds int) (time.Duration, error) {

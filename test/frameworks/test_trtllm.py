@@ -82,6 +82,18 @@ def test_the_task_runs_once_beside_the_world(muster, launch, engine):
     assert not Path(task[ADDRESS].removeprefix("ipc://")).parent.exists()
 
 
+@pytest.mark.parametrize("bed", ["openmpi5", "torch"])
+def test_with_no_launcher(muster, net, bed):
+    command = "trtllm-llmapi-launch", "-n", 3, "python3", "-c", SURVEY
+    assert muster.run(*command, under=net.enter("n1"), env=setting(muster, bed)).said == []
+    _, ranks = survey(muster, 3)
+    assert [Path(rank["FLASHINFER_WORKSPACE_BASE"]).name for rank in ranks] == ["rank-0", "rank-1", "rank-2"]
+
+
+def test_a_size_that_is_not_the_launchers(launch):
+    assert "-n 3, but hydra has started 2" in launch("hydra", ["-n", 3, "true"]).wait(2).stderr
+
+
 def test_across_machines_under_slurm(muster, net):
     link = muster.folder / "trtllm-llmapi-launch"
     link.symlink_to(muster.path)
@@ -91,6 +103,10 @@ def test_across_machines_under_slurm(muster, net):
         assert job.returncode == 0, job.stderr
         first, ranks = survey(muster, 3)
         assert {rank["host"] for rank in ranks} == {"n1", "n2"}
+
+        job = slurm.run(["srun", "-N2", "-n3", *command], env=os.environ | setting(muster, "openmpi5"))
+        assert job.returncode == 0, job.stderr
+        survey(muster, 3)
 
         # A batch script has SLURM_PROCID=0, which all of mpirun's ranks inherit.
         script = shlex.join([beds.program("mpiexec", "openmpi5"), "--oversubscribe", "-n", "2", *command])
