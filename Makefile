@@ -12,7 +12,7 @@ RACE = $(if $(filter 1,$(shell go env CGO_ENABLED)),-race)
 # `muster version` names the commit, wherever git can tell it.
 STAMP = -buildvcs=$(shell git rev-parse HEAD >/dev/null 2>&1 && echo auto || echo false)
 
-.PHONY: build dist api demo test test-gpu stress fuzz chaos torch-suite testbeds lint bench clean
+.PHONY: build dist api demo test test-gpu stress fuzz chaos torch-suite mpi4py-suite testbeds lint bench clean
 
 build:
 	CGO_ENABLED=0 go build $(STAMP) -o bin/muster ./cmd/muster
@@ -45,6 +45,9 @@ test: $(VENV)/.ready
 
 test-gpu: $(VENV)/.ready
 	$(VENV)/bin/pytest -ra test/test_gpu.py --gpu-python "$(GPU_PYTHON)" $(PYTEST_FLAGS)
+
+mpi4py-suite: $(VENV)/.ready
+	$(VENV)/bin/pytest test/test_mpi4py_suite.py --all-of-mpi4py $(PYTEST_FLAGS)
 
 stress: $(VENV)/.ready
 	test/stress.sh $(ROUNDS)

@@ -12,6 +12,7 @@ from harness import BIN, REPOSITORY, Muster
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="count a skipped test as a failure")
     parser.addoption("--gpu-python", help="run test_gpu.py on real GPUs, with this Python's torch")
+    parser.addoption("--all-of-mpi4py", action="store_true", help="run the whole of mpi4py's own suite")
 
 
 @pytest.hookimpl(wrapper=True)
