@@ -1,4 +1,4 @@
-"""The torch.distributed backend, on two releases of torch."""
+"""The torch.distributed backend, on three releases of torch."""
 
 import fnmatch
 import os
@@ -26,7 +26,7 @@ SUITE_PART = [
 GLOO_BY_NAME = {f"test_monitored_barrier_{end}" for end in ("gloo", "gloo_subgroup", "failure_order", "wait_all_ranks")}
 
 
-@pytest.mark.parametrize(("bed", "size"), [("torch", 4), ("torch-old", 2)])
+@pytest.mark.parametrize(("bed", "size"), [("torch", 4), ("torch-old", 2), ("newest", 2)])
 def test_collectives_ddp_and_fsdp2_agree_with_gloo(muster, bed, size):
     job = muster.run("run", "-n", size, beds.python(bed), PROGRAMS / "torch_backend.py")
     assert job.lines.count("ok") == size
@@ -80,7 +80,7 @@ def test_tensors_in_a_pools_groups(muster):
     assert muster.spawn(beds.python("torch"), script).wait().stdout == f"{results} {results}\n"
 
 
-@pytest.mark.parametrize("bed", BEDS)
+@pytest.mark.parametrize("bed", [*BEDS, "newest"])
 def test_a_group_can_have_another_backend_for_another_device(muster, bed):
     job = muster.run("run", "-n", 2, beds.python(bed), PROGRAMS / "torch_mixed.py", muster.folder)
     assert job.lines.count("ok") == 2

@@ -11,6 +11,7 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 from torch import nn
 from torch.distributed import checkpoint
+from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
@@ -104,6 +105,18 @@ def ddp(group):
     return train(lambda model: nn.parallel.DistributedDataParallel(model, process_group=group, bucket_cap_mb=0.002))
 
 
+def power_sgd(group):
+    """Its hook makes collectives in the callbacks of others, while the backward pass starts those of later buckets."""
+
+    def wrap(model):
+        wrapped = nn.parallel.DistributedDataParallel(model, process_group=group, bucket_cap_mb=0.002)
+        state = powerSGD_hook.PowerSGDState(group, start_powerSGD_iter=2, min_compression_rate=0.5)
+        wrapped.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
+        return wrapped
+
+    return torch.cat([weight.flatten() for weight in train(wrap).values()])
+
+
 def uneven_inputs(group):
     torch.manual_seed(0)
     layers = nn.Sequential(nn.EmbeddingBag(9, 3, sparse=True), nn.Linear(3, 1))
@@ -175,6 +188,8 @@ dist.all_reduce(x, async_op=True).get_future().then(again).wait()
 assert x.eq(size**4).all()
 
 # Those take the same place among the group's other calls on every rank, however late a callback runs.
+dist.all_gather(everyones := list(torch.empty(size, len(weights := power_sgd(dist.group.WORLD)))), weights)
+assert all(theirs.equal(weights) for theirs in everyones)
 first, nested, second = torch.ones(1), torch.ones(2), torch.ones(3)
 late = lambda _: (time.sleep(0.05 * rank), dist.all_reduce(nested))  # noqa: E731
 time.sleep(0.05 * (rank == 1))

@@ -7,6 +7,7 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
 
 from muster._group.group import Group
 from muster.torch._collectives import Collectives
@@ -24,7 +25,8 @@ class ProcessGroup(Collectives, dist.ProcessGroup):
 
     @property
     def _device_types(self) -> list[torch.device]:
-        return [torch.device("cpu")]
+        # While it makes a group, torch takes any device as a sign of a backend in C++, for its flight recorder.
+        return [torch.device("cpu")] if self in c10d._world.pg_names else []
 
     def _get_backend(self, device: torch.device) -> ProcessGroup:
         return self

@@ -46,7 +46,7 @@ class Work(dist.Work):
     def get_future(self) -> Any:
         call, ended = self._call, torch.futures.Future()
         future = ended.then(lambda _: self.result())  # an error that is raised here reaches torch's C++ too
-        if call and not call.ended:
+        if call and not call.wait(0):
             lanes.add(call if call.is_message else call.group, lambda: ended.set_result(call.wait()))
         else:
             ended.set_result(True)
