@@ -3,6 +3,7 @@
 import array
 import asyncio
 import itertools
+import json
 import os
 import signal
 import sys
@@ -310,3 +311,19 @@ def test_a_worker_with_a_loop_sleeps_when_idle(pool):
         pool.options(timeout=0.5).submit_sync(forever, "x")
     pid = pool.submit_sync(os.getpid)[0]
     eventually(sleeps)
+
+
+def test_status_shows_a_task_that_overlaps(muster):
+    driver = muster.script("""
+        import asyncio, muster
+
+        async def patient():
+            await asyncio.Event().wait()
+
+        pool = muster.Pool()
+        [waiting] = pool.submit(patient)
+        pool.submit_sync(print, "passed")
+        waiting.result()
+    """)
+    muster.start("drive", "-n", 1, sys.executable, driver).expect("passed")
+    assert json.loads(muster.run("status", "--json").stdout)["ranks"][0]["task"] == "patient"

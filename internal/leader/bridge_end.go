@@ -125,8 +125,10 @@ func (p place) whyAbsent() string {
 	case g.lifecycle.Renews(g.role.Name):
 	case g.finished || gone >= 0 && (g.pool != nil || g.running()):
 		return "has ended"
-	case g.attempt.failedLast[p.rank] && g.taskOf(p.rank).Number == 0:
-		return "has been idle since its task failed"
+	case g.attempt.failedLast[p.rank]:
+		if _, busy := g.pool.Doing(p.rank); !busy {
+			return "has been idle since its task failed"
+		}
 	}
 	return ""
 }

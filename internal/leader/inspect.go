@@ -148,7 +148,10 @@ func (g *gang) snapshot(answers map[*conn]proto.Probed, shares []job.Share) snap
 				r.State = status.Running
 			}
 			r.Role = job.Shown(g.role.Name)
-			r.Host, r.Wait, r.Task = share.Node.Host, waits[rank], g.taskOf(rank).Name
+			r.Host, r.Wait = share.Node.Host, waits[rank]
+			if g.pool != nil {
+				r.Task, _ = g.pool.Doing(rank)
+			}
 			s.Ranks = append(s.Ranks, r)
 		}
 	}

@@ -47,6 +47,17 @@ func (m *Machine) overlapping(rank int) (tasks []*task) {
 	return tasks
 }
 
+// Doing names the task that a rank is in, or else the oldest that overlaps there.
+func (m *Machine) Doing(rank int) (name string, busy bool) {
+	if t := m.current(rank); t != nil {
+		return t.Name, true
+	}
+	if tasks := m.overlapping(rank); len(tasks) > 0 {
+		return tasks[0].Name, true
+	}
+	return "", false
+}
+
 // cancelOverlapping ends a task that has failed on one rank, and has outlasted the fail grace on others. It holds up
 // nothing there, so they are not stuck.
 func (m *Machine) cancelOverlapping(t *task) {
