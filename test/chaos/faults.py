@@ -63,7 +63,7 @@ def _targets(trial, fault):
     """The processes that the fault would strike now. An agent comes first, so that it cannot tell of the others."""
     plan, everyone = trial.plan, trial.scan()
     if fault.target == "rank":
-        return [p for p in everyone if p.role == "rank" and p.env["MUSTER_RANK"] == str(fault.index)]
+        return [p for p in everyone if p.role == "rank" and _number(plan, p) == fault.index]
     if fault.target == "ssh":
         return [p for p in everyone if p.role == "ssh" and plan.hosts[fault.index] in p.argv]
     if fault.target == "driver":
@@ -75,6 +75,10 @@ def _targets(trial, fault):
         return here
     roles = ["agent", "launcher"] if fault.target == "reader" else [fault.target]
     return [p for p in here if p.role in roles][-1:]
+
+
+def _number(plan, rank):
+    return int(rank.env["MUSTER_RANK"]) + plan.split * (rank.env.get("MUSTER_ROLE") == "b")
 
 
 def _strike(trial, fault, targets):

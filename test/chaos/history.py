@@ -1,7 +1,8 @@
 """What happened in a trial, as witnesses other than muster tell it.
 
 The programs write to a journal, which is one pipe, so their notes are in one order. A note is a line of
-`KIND WHO ATTEMPT HOST TEXT`, where WHO is a rank's number, or d0 or d1 for a driver.
+`KIND WHO ATTEMPT HOST TEXT`, where WHO is a rank's number, counted through both roles, or d0 or d1
+for a driver.
 
     start    muster is about to be run; TEXT is the pid of a bystander
     begin    the rank begins its work in an attempt; TEXT is its pid
@@ -9,6 +10,7 @@ The programs write to a journal, which is one pipe, so their notes are in one or
     term     it got SIGTERM
     crash    it fails on purpose; TEXT is its pid
     error    a call failed with TEXT
+    parted   a call on the bridge failed with TEXT
     wrong    a call gave the wrong result
     task     a worker begins the task TEXT, such as d0.7
     result   a driver has the results of a task: its name, and how many tasks each worker had run before

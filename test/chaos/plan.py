@@ -1,6 +1,7 @@
 """What a seed stands for: a job, and the faults that befall it."""
 
 import random
+import re
 from dataclasses import dataclass, replace
 
 SCENARIOS = {
@@ -83,6 +84,7 @@ class Plan:
     warm: bool
     overlap: bool  # every other task is an `async def`
     spare: bool  # the last node is one
+    split: int  # unless 0, role a has the ranks below this one, and role b the others
 
     @property
     def scenario(self):
@@ -91,7 +93,32 @@ class Plan:
     @property
     def features(self):
         names = "ssh", "restarts", "in_place", "warm", "overlap", "spare"
-        return [name for name in names if getattr(self, name)]
+        return [name for name in names if getattr(self, name)] + ["roles"] * bool(self.split) + ["bridge"] * self.bridge
+
+    @property
+    def bridge(self):
+        """Whether the first ranks of the two roles meet on one at each step."""
+        return bool(self.split) and (self.command, self.program) == ("run", "python")
+
+    def role_of(self, who):
+        """Of a rank, or of the pool that a driver uses. The harness numbers the ranks through both roles."""
+        if not self.split:
+            return ""
+        return "b" if who == "d1" or (who != "d0" and int(who) >= self.split) else "a"
+
+    def ranks_of(self, role):
+        return [rank for rank in range(self.ranks) if self.role_of(rank) == role]
+
+    def renumber(self, text, role=""):
+        """Puts the harness's numbers into a line of muster's, which is about this role unless it names another."""
+        if about := re.match(r"(?:the pool is broken[^:]*: )?(role ([ab]): )", text):
+            role, text = about[2], text.replace(about[1], "", 1)
+
+        def ranks(found):
+            first = self.split if (found[3] or role) == "b" else 0
+            return found[1] + re.sub(r"\d+", lambda number: str(first + int(number[0])), found[2])
+
+        return re.sub(r"(?<!words of )(ranks? )(\d[\d,-]*)(?: of role ([ab]))?", ranks, text)
 
     @property
     def hosts(self):
@@ -170,5 +197,6 @@ def make(seed):
         warm=warm,
         overlap=command != "run" and program == "python" and r.random() < 0.6,
         spare=spare,
+        split=r.randrange(1, ranks) if command != "drive" and r.random() < 0.4 else 0,
     )
     return replace(plan, restarts=r.choice([1, 2, 3])) if (plan.in_place or spare) and command == "run" else plan

@@ -26,6 +26,7 @@ def check(history):
         secret_is_kept,
         survivors_are_kept,
         a_spare_stands_in,
+        roles_fail_alone,
         one_attempt_at_a_time,
     )
     return [type(found)(f"{n}: {found}") for n, promise in enumerate(promises, 1) for found in promise(history)]
@@ -43,13 +44,18 @@ def errors_name_the_dead(history):
     for note in history.noted("error"):
         if not _is_explained(history, note):
             yield _finding(history, f"nothing explains the error of {note.who}: {note.text}")
+    for note in history.noted("parted"):
+        ends = [*history.noted("crash", "done", "error", "term"), *(hit for hit in history.hits if not hit.fault.brief)]
+        if not any(end.time <= note.time for end in ends):
+            yield _finding(history, f"nothing explains that {note.who} lost the bridge: {note.text}")
     # A rank that outlasts SIGTERM would otherwise wait for the dead one until it is killed itself.
     deaths = [h.fault.index for h in history.struck("kill", "rank") if not h.late]
     deaths += [int(note.who) for note in history.noted("crash")]
     if plan.stubborn and len(deaths) == 1 == len(history.hits) + len(history.noted("crash")):
         told = {note.who for note in history.noted("error", "crash", "done")} | {str(deaths[0])}
         for rank in sorted({note.who for note in history.noted("step") if note.attempt == 0} - told):
-            yield Slow(f"rank {rank} was never told that rank {deaths[0]} had died")
+            if plan.role_of(rank) == plan.role_of(deaths[0]):
+                yield Slow(f"rank {rank} was never told that rank {deaths[0]} had died")
 
 
 def _is_explained(history, error):
@@ -91,7 +97,7 @@ def one_true_verdict(history):
         if not command.report or command.report["exit_code"] != command.status:
             yield f"{command} exited with {command.status}, and its report is {command.report}"
             continue
-        said = re.findall("^muster: (.*)$", command.stderr.decode(), re.MULTILINE)
+        said = map(plan.renumber, re.findall("^muster: (.*)$", command.stderr.decode(), re.MULTILINE))
         message = command.report["message"]
         if not command.stderr.decode().endswith("".join(f"muster: {line}\n" for line in message)):
             yield f"the output of {command} does not end with its verdict"
@@ -99,7 +105,7 @@ def one_true_verdict(history):
             if plan.restarts and not any(cause.explains(None, headline) for cause in causes):
                 yield _finding(history, f"{command} blames an attempt on: {headline}")
         if not verdicts.is_own(history, command):
-            shared[command.status, tuple(message)] = command
+            shared[command.status, tuple(map(plan.renumber, message))] = command
     if len(shared) > 1:
         yield _finding(
             history, f"the verdicts differ: { ({str(command): verdict for verdict, command in shared.items()}) }"
@@ -124,8 +130,14 @@ def _judge_success(history):
     for hit in history.hits:
         if hit.fatal:
             yield f"the job succeeded despite the fault: {hit.fault.kind}"
-    last = max((note.attempt for note in history.noted("step")), default=0)
-    done = {note.who for note in history.noted("done") if plan.command != "run" or note.attempt == last}
+    last = collections.Counter()
+    for note in history.noted("step"):
+        last |= {plan.role_of(note.who): note.attempt}  # which keeps the greater
+    done = {
+        note.who
+        for note in history.noted("done")
+        if plan.command != "run" or note.attempt == last[plan.role_of(note.who)]
+    }
     needed = {"run": set(map(str, range(plan.ranks))), "drive": {"d0"}, "serve": set()}[plan.command]
     if needed - done:
         yield f"the job succeeded, although these were not done: {sorted(needed - done)}"
@@ -160,7 +172,7 @@ def output_is_whole(history):
     for command in history.started("agent", "launcher", "driver"):
         latest = {}
         for line in command.stdout.decode().splitlines():
-            line = re.sub(r"^\[\d\] ", "", line)
+            line = re.sub(r"^\[([ab]:)?\d\] ", "", line)
             name = line.partition(" ")[0]
             whole = f"{name} {'x' * plan.width} {name}"
             if line == whole:
@@ -180,10 +192,18 @@ def output_is_whole(history):
 
 
 def tasks_are_in_order(history):
+    for role in "ab" if history.plan.split else [""]:
+        yield from _order_in_pool(history, role)
+
+
+def _order_in_pool(history, role):
+    def noted(*kinds):
+        return [note for note in history.noted(*kinds) if history.plan.role_of(note.who) == role]
+
     ran = collections.defaultdict(list)  # by attempt and rank
-    for note in history.noted("task"):
+    for note in noted("task"):
         ran[note.attempt, note.who].append(note.text)
-    succeeded = {note.text.split()[0] for note in history.noted("result")}
+    succeeded = {note.text.split()[0] for note in noted("result")}
     for (one, ours), (other, theirs) in itertools.combinations(ran.items(), 2):
         # A task that has lost a rank is skipped on those that had yet to begin it.
         due = succeeded | set(ours) & set(theirs)
@@ -198,16 +218,16 @@ def tasks_are_in_order(history):
                 yield f"rank {rank} ran the tasks of {driver} as {numbers}"
 
     workers = {}  # the attempt whose state each driver counts on
-    for note in history.noted("result", "error", "restart"):
+    for note in noted("result", "error", "restart"):
         if note.kind != "result":
             workers.pop(note.who, None)
             continue
         if workers.setdefault(note.who, note.attempt) != note.attempt:
             yield f"{note.who} was not told that the workers of attempt {workers.pop(note.who)} are gone"
         task, *counts = note.text.split()
-        if [ran[note.attempt, str(rank)][int(n) :][:1] for rank, n in enumerate(counts)] != [
-            [task]
-        ] * history.plan.ranks:
+        ranks = history.plan.ranks_of(role)
+        runs = [ran[note.attempt, str(rank)][int(n) :][:1] for rank, n in zip(ranks, counts, strict=False)]
+        if len(counts) != len(ranks) or runs != [[task]] * len(ranks):
             yield f"the results of {task}, {counts}, are not those of the workers"
 
 
@@ -241,6 +261,20 @@ def a_spare_stands_in(history):
                 yield Slow(f"{command} exited with {command.status}, although a spare was free")
 
 
+def roles_fail_alone(history):
+    """Where only one role's ranks are killed, the other stays in its first attempt, and a restart saves the job."""
+    plan, kills = history.plan, history.struck("kill", "rank")
+    dead = [hit.fault.index for hit in kills] + [note.who for note in history.noted("crash")]
+    if not plan.split or len(kills) != len(history.hits) or len(harmed := set(map(plan.role_of, dead))) != 1:
+        return
+    harmed |= {plan.role_of(note.who) for note in history.noted("restart")}
+    for who in sorted({note.who for note in history.noted("step") if note.attempt > 0}):
+        if plan.role_of(who) not in harmed:
+            yield Slow(f"rank {who} began a new attempt for a death in the other role")
+    if len(dead) <= plan.restarts and any(command.status for command in history.started("agent", "launcher")):
+        yield Slow("the job failed, although the role had a restart left")
+
+
 def one_attempt_at_a_time(history):
     """No rank has two processes in one attempt, and a new leader's ranks begin only when the old one's have stopped."""
     places = collections.defaultdict(set)
@@ -252,7 +286,8 @@ def one_attempt_at_a_time(history):
         all(hit.host == "n1" and hit.fault.action in ("kill", "cut") for hit in history.hits)
         and not history.plan.in_place
     ):
-        latest = 0
+        latest = collections.Counter()
         for note in history.noted("step"):
-            if note.attempt < (latest := max(latest, note.attempt)):
-                yield Slow(f"rank {note.who} worked in attempt {note.attempt} after attempt {latest} had begun")
+            latest |= {(role := history.plan.role_of(note.who)): note.attempt}
+            if note.attempt < latest[role]:
+                yield Slow(f"rank {note.who} worked in attempt {note.attempt} after attempt {latest[role]} had begun")

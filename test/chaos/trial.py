@@ -86,6 +86,8 @@ class Trial(Loop):
             *lines, self._unread = (self._unread + os.read(self._journal, 1 << 16)).split(b"\n")
             for line in lines:
                 kind, who, attempt, host, text = [*line.decode().split(" ", 4), ""][:5]
+                if kind == "error":
+                    text = self.plan.renumber(text, self.plan.role_of(who))
                 self.history.notes.append(Note(self.now(), kind, who, int(attempt), host, text))
 
     def stop_reading(self, pid):
@@ -134,6 +136,7 @@ class Trial(Loop):
             "CHAOS_STUBBORN": "1" * plan.stubborn,
             "CHAOS_IN_PLACE": "1" * plan.in_place,
             "CHAOS_OVERLAP": "1" * plan.overlap,
+            "CHAOS_SPLIT": str(plan.split),
             "CHAOS_RESTART_AT": str(plan.restart_at),
         }
         child = subprocess.Popen(
@@ -185,7 +188,8 @@ class Trial(Loop):
     def _start_job(self, ssh):
         plan = self.plan
         flags = [f"--{name}={seconds * self.patience}s" for name, seconds in plan.timeouts.items()]
-        flags += ["-n", plan.ranks, "--name=chaos", "--log-dir=logs"]
+        flags += [f"--role={role}={len(plan.ranks_of(role))}" for role in "ab"] if plan.split else ["-n", plan.ranks]
+        flags += ["--name=chaos", "--log-dir=logs"]
         flags += ["--max-restarts", plan.restarts] if plan.restarts else []
         flags += ["--warm"] * plan.warm + ["--spares=1"] * plan.spare
         program = [] if plan.command == "serve" else self._program("d0")
@@ -208,7 +212,7 @@ class Trial(Loop):
         while self.plan.driver_hosts and not self._records():
             yield 2 * faults.POLL
         for index, host in enumerate(self.plan.driver_hosts):
-            self._start("driver", host, *self._program(f"d{index}", "chaos"))
+            self._start("driver", host, *self._program(f"d{index}", "chaos", self.plan.role_of(f"d{index}")))
 
     def _call_as_a_stranger(self):
         yield lambda: self.history.noted("step")

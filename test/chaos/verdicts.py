@@ -71,6 +71,7 @@ def settled_at(history):
 def is_own(history, command):
     """Whether an agent's verdict is one that it rightly came to without the others."""
     report, headline = command.report, "".join(command.report["message"][:1])
+    headline = history.plan.renumber(headline)
     if command.role != "agent":
         return False
     if not report["job"]:  # it never joined
@@ -80,6 +81,8 @@ def is_own(history, command):
         return bool(re.match("gave up after .* the leader", headline)) and any(hit.early for hit in history.hits)
     if history.plan.spare and (lost := re.match(r"lost node 0 \((n\d)\), the leader", headline)):
         return report["exit_code"] == 125 and (history.isolated(lost[1]) or history.isolated(command.host))
+    if history.plan.spare and history.isolated("n1") and history.isolated(command.host):  # it may have led since
+        return headline.startswith("lost node ")
     if command.host == "n1":
         return history.isolated("n1") and bool(re.match(r"lost node [12] |gave up after", headline))
     parted = history.isolated("n1") or history.isolated(command.host)

@@ -1,4 +1,4 @@
-"""driver.py NAME [JOB]: sends rounds of numbered tasks, and restarts or repairs the pool when it breaks."""
+"""driver.py NAME [JOB ROLE]: sends rounds of numbered tasks, and restarts or repairs the pool when it breaks."""
 
 import asyncio
 import itertools
@@ -28,7 +28,7 @@ async def linger(task):
     return result
 
 
-def drive(me, job=None):
+def drive(me, job=None, role=None):
     def failed(error):
         last_line = str(error).splitlines()[-1]
         note("error", me, 0, last_line if isinstance(error, muster.TaskError) else error)
@@ -49,7 +49,7 @@ def drive(me, job=None):
         note("repair", me, 0)
         pool.repair()
 
-    pool = persist(lambda: muster.Pool(job=job))
+    pool = persist(lambda: muster.Pool(job=job, role=role or None))
     for number in itertools.count():
         if os.path.exists("finish"):
             break

@@ -11,7 +11,8 @@ def note(kind, who, attempt, text=""):
 
 
 def whoami():
-    return int(os.environ["RANK"]), int(os.environ["MUSTER_ATTEMPT"])
+    first = int(os.environ["CHAOS_SPLIT"]) if os.environ["MUSTER_ROLE"] == "b" else 0
+    return first + int(os.environ["RANK"]), int(os.environ["MUSTER_ATTEMPT"])
 
 
 def take_step(step):

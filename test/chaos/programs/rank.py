@@ -18,11 +18,25 @@ def terminated(*_):
         os._exit(143)
 
 
+def cross():
+    """Meets the other role's first rank, and goes on without it if that is lost or done."""
+    try:
+        if bridge := muster.bridge("chaos", a=[0], b=[0]):
+            roles = bytearray(2)
+            bridge.all_gather(roles, muster.role().encode())
+            if roles != b"ab":
+                note("wrong", *whoami(), f"the bridge gave {roles}")
+    except muster.Error as error:
+        note("parted", *whoami(), error)
+
+
 def work():
     try:
         world = muster.world()
         for step in itertools.count():
             take_step(step)
+            if os.environ["CHAOS_SPLIT"] != "0":
+                cross()
             data = array.array("i", [os.path.exists("finish"), world.rank + step])
             world.all_reduce(data)
             if data[1] != sum(range(step, step + world.size)):

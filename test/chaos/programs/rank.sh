@@ -1,7 +1,8 @@
 # A rank that prints numbered lines, counts them in the store, and meets the others at barriers.
 exec 3>journal
-host=$(uname -n)
-note() { echo "$1 $RANK $MUSTER_ATTEMPT $host $2" >&3; }
+host=$(uname -n) who=$RANK
+[ "$MUSTER_ROLE" != b ] || who=$((CHAOS_SPLIT + RANK))
+note() { echo "$1 $who $MUSTER_ATTEMPT $host $2" >&3; }
 
 fail() {
     note error "$1"
@@ -28,10 +29,10 @@ setsid sleep 600 >/dev/null 2>&1 3>&- &
 
 step=0
 while :; do
-    name=$RANK.$MUSTER_ATTEMPT.$step
+    name=$who.$MUSTER_ATTEMPT.$step
     if [ "$name" = "$CHAOS_CRASH" ]; then
         note crash $$
-        echo "last words of rank $RANK" >&2
+        echo "last words of rank $who" >&2
         exit 7
     fi
     printf '%s %s' "$name" "$CHAOS_FILL"
@@ -39,11 +40,11 @@ while :; do
     printf ' %s\n' "$name" && note step $step
     if [ $((step % WORLD_SIZE)) = "$RANK" ]; then
         call kv add steps && [ "$reply" != $((step + 1)) ] && note wrong "the store counts $reply at step $step"
-        [ -e finish ] && : >"last.$MUSTER_ATTEMPT.$step"
+        [ -e finish ] && : >"last.$MUSTER_ROLE.$MUSTER_ATTEMPT.$step"
         [ $step -lt 6 ] || sleep 0.2
     fi
     call barrier
-    [ -e "last.$MUSTER_ATTEMPT.$step" ] && break
+    [ -e "last.$MUSTER_ROLE.$MUSTER_ATTEMPT.$step" ] && break
     step=$((step + 1))
 done
 note done

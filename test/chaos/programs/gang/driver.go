@@ -39,7 +39,7 @@ var work = muster.Register("work", func(ctx context.Context, g *muster.Group, o 
 })
 
 // drive sends rounds of numbered tasks, and restarts or repairs the pool when it breaks.
-func drive(me, job string) {
+func drive(me, job, role string) {
 	ctx := context.Background()
 	var pool *muster.Pool
 	persist := func(action func() error) {
@@ -68,7 +68,7 @@ func drive(me, job string) {
 		if job == "" {
 			pool, err = muster.NewPool(ctx, 0)
 		} else {
-			pool, err = muster.Attach(ctx, job)
+			pool, err = muster.Attach(ctx, job, muster.WithRole(role))
 		}
 		return err
 	})

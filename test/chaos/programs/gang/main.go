@@ -1,4 +1,4 @@
-// Command gang has the Go programs of the chaos harness: `gang rank`, `gang driver NAME [JOB]` and
+// Command gang has the Go programs of the chaos harness: `gang rank`, `gang driver NAME [JOB ROLE]` and
 // `gang stranger ADDRESS`. The harness's history.py describes their journal.
 package main
 
@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
+	"strconv"
 	"strings"
 	"syscall"
 	"time"
@@ -16,17 +17,27 @@ import (
 // lastMoments makes the end of a job last long enough for a fault to strike in it.
 const lastMoments = 30 * time.Millisecond
 
-var rank, inPlace = os.Getenv("RANK"), os.Getenv("CHAOS_IN_PLACE") != ""
+var rank, inPlace = number(), os.Getenv("CHAOS_IN_PLACE") != ""
+
+// number counts through both roles.
+func number() string {
+	n, _ := strconv.Atoi(os.Getenv("RANK"))
+	if muster.Role() == "b" {
+		first, _ := strconv.Atoi(os.Getenv("CHAOS_SPLIT"))
+		n += first
+	}
+	return strconv.Itoa(n)
+}
 
 func attempt() string { return os.Getenv("MUSTER_ATTEMPT") }
 
 func main() {
 	muster.Main()
-	switch args := append(os.Args, ""); args[1] {
+	switch args := append(os.Args, "", ""); args[1] {
 	case "rank":
 		runRank()
 	case "driver":
-		drive(args[2], args[3])
+		drive(args[2], args[3], args[4])
 	case "stranger":
 		fmt.Println(callWithWrongSecret(args[2]))
 	}
