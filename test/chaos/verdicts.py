@@ -49,6 +49,8 @@ def _verdicts(plan, hit):
         yield 125, f"lost {node}|{node} lost the muster that started it|cannot start an agent on {hit.host}"
         if index == 0:
             yield 125, r"lost node .*: it hung up after node 0 \(n1\), the leader, had stood still"
+        if action == "cut" and (index == 0 or plan.spare):  # a leader may still tell those that hear it again
+            yield 125, r"lost node .*: silent for"
         if hit.early:
             absent = rf"nodes? \S*{index}\S* of . ha(s|ve) not joined|no agent has started on .*{hit.host}"
             yield 124, rf"gave up after \S+ ({absent if index else ''})"
