@@ -150,12 +150,8 @@ func (g *group) placeOf(rank int, scratch string) framework.Rank {
 	return framework.Rank{LocalView: g.view, Spec: g.agent.Spec, Gang: g.role, Rank: rank, Scratch: scratch}
 }
 
-// An agent needs about this many descriptors for itself, and for each rank while they start.
-const ownDescriptors, rankDescriptors = 24, 7
-
 func (g *group) startRanks(members []*member) {
 	a := g.agent
-	host.GrowDescriptorTable(ownDescriptors + rankDescriptors*g.view.Count)
 	if g.role.Kind == job.Workers && g.view.Count == g.view.Size && len(a.Spec.Gangs()) == 1 {
 		// All we do then is pass small frames on, which one thread does sooner than several that wake each other.
 		runtime.GOMAXPROCS(1)
