@@ -103,6 +103,31 @@ func TestOnlyASilentPeerIsDropped(t *testing.T) {
 	})
 }
 
+func TestAPeerIsNotBlamedForALateReader(t *testing.T) {
+	l, err := net.Listen("tcp", "127.0.0.1:0")
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer l.Close()
+	peer, err := net.Dial("tcp", l.Addr().String())
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer peer.Close()
+	socket, _ := l.Accept()
+	c := NewConn(socket)
+	defer c.Close()
+	c.liveness.listening.Store(true) // as for a reader that is waiting for its turn to run
+	if c.peerSpoke() {
+		t.Fatal("it has heard a peer that sent nothing")
+	}
+	peer.Write([]byte("ab"))
+	socket.Read(make([]byte, 1)) // so the other byte is there too
+	if !c.peerSpoke() {
+		t.Error("it has missed what waits in the socket")
+	}
+}
+
 func TestOnlyHoldersOfTheSecretMeet(t *testing.T) {
 	l, err := net.Listen("tcp", "127.0.0.1:0")
 	if err != nil {

@@ -70,7 +70,13 @@ func (c *Conn) RecentStall() time.Duration { return c.liveness.sent.Load().next(
 // Watch aborts the link when the peer is silent for timeout. It counts beats rather than reading the clock, so time
 // that this process spends suspended does not count, nor time in which nobody is in Receive.
 func (c *Conn) Watch(timeout time.Duration) {
-	c.watch(timeout, func() bool { return c.liveness.heard.Swap(false) || !c.liveness.listening.Load() })
+	c.watch(timeout, c.peerSpoke)
+}
+
+// peerSpoke also asks the kernel, because in a process that is short of CPU, timers run long before readers do.
+func (c *Conn) peerSpoke() bool {
+	socket, isTCP := c.socket().(*net.TCPConn)
+	return c.liveness.heard.Swap(false) || !c.liveness.listening.Load() || isTCP && hasUnread(socket)
 }
 
 // WatchHost aborts a TCP link when the peer's host acknowledges nothing for timeout. The peer itself may be

@@ -18,3 +18,5 @@ func receive(uintptr, []byte, []byte) (n, controlSize, flags int, _ syscall.Errn
 func transmit(uintptr, []byte) (int, syscall.Errno) { return 0, syscall.ENOSYS }
 
 func acknowledgements(*net.TCPConn) (bytes uint64, awaited bool) { return 0, false }
+
+func hasUnread(*net.TCPConn) bool { return false }

@@ -44,3 +44,14 @@ func acknowledgements(socket *net.TCPConn) (bytes uint64, awaited bool) {
 	}
 	return bytes, awaited
 }
+
+// hasUnread reports whether bytes have arrived that this process is yet to read.
+func hasUnread(socket *net.TCPConn) (unread bool) {
+	if raw, err := socket.SyscallConn(); err == nil {
+		raw.Control(func(fd uintptr) {
+			bytes, _ := unix.IoctlGetUint32(int(fd), unix.SIOCINQ)
+			unread = bytes > 0
+		})
+	}
+	return unread
+}
