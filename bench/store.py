@@ -98,7 +98,7 @@ def main() -> None:
     table = Comparison(f"TCPStore with {args.clients:,} clients", ["torch"])
     for phase, case in PHASES.items():
         times = {name: [run[phase] for run in own] for name, own in runs.items()}
-        table.row(case, times, goal=1 if phase == "total" else None)
+        table.row(case, times, goal=0.9 if phase == "total" else None)
 
 
 if __name__ == "__main__":

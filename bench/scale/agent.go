@@ -104,8 +104,14 @@ func (a *agent) run(ctx context.Context, address string, dialer wire.Dialer) (er
 	}
 }
 
+// joining bounds the agents that are at their handshakes. Unlike real ones they share their CPUs, so with all of them
+// at once each would be slow enough to time out.
+var joining = make(chan struct{}, 256)
+
 // join tries again, as a real agent does, since the leader's backlog may be full.
 func (a *agent) join(ctx context.Context, address string, dialer wire.Dialer) (err error) {
+	joining <- struct{}{}
+	defer func() { <-joining }()
 	addr := netip.AddrFrom4([4]byte{127, 1, byte(a.index >> 8), byte(a.index)})
 	join := proto.Join{
 		Version: wire.Version, Mode: job.Run, Nodes: a.nodes, PerNode: strconv.Itoa(perNode), Addrs: []netip.Addr{addr},

@@ -17,6 +17,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"syscall"
 	"time"
 
 	"golang.org/x/sync/errgroup"
@@ -31,8 +32,9 @@ const perNode = 8
 
 // result is what one job took.
 type result struct {
-	joining, total, leaderCPU time.Duration
-	leaderMemory              int64 // at its peak, in KiB
+	joining, total     time.Duration
+	leaderCPU, loadCPU time.Duration
+	leaderMemory       int64 // at its peak, in KiB
 }
 
 func main() {
@@ -46,7 +48,7 @@ func main() {
 	muster := flag.String("muster", "bin/muster", "the binary to time")
 	rounds := flag.Int("rounds", 3, "jobs of each size, of which the median counts")
 	flag.Parse()
-	sizes := []int{100, 1000, 12500}
+	sizes := []int{125, 1250, 12500}
 	if flag.NArg() > 0 {
 		sizes = nil
 	}
@@ -68,12 +70,12 @@ func main() {
 			results[i] = append(results[i], r)
 		}
 	}
-	fmt.Print("\n| Agents | Ranks | All have joined | The whole job | The leader's CPU time | Its memory |\n")
-	fmt.Print("| --- | --: | --: | --: | --: | --: |\n")
+	fmt.Print("\n| Agents | Ranks | All have joined | The whole job | The leader's CPU time | Its memory | The load's CPU time |\n")
+	fmt.Print("| --- | --: | --: | --: | --: | --: | --: |\n")
 	for i, nodes := range sizes {
 		r := median(results[i])
-		fmt.Printf("| %d | %d | %.2f s | %.2f s | %.2f s | %d MiB |\n", nodes, nodes*perNode,
-			r.joining.Seconds(), r.total.Seconds(), r.leaderCPU.Seconds(), r.leaderMemory>>10)
+		fmt.Printf("| %d | %d | %.2f s | %.2f s | %.2f s | %d MiB | %.2f s |\n", nodes, nodes*perNode,
+			r.joining.Seconds(), r.total.Seconds(), r.leaderCPU.Seconds(), r.leaderMemory>>10, r.loadCPU.Seconds())
 	}
 }
 
@@ -103,7 +105,7 @@ func measure(muster string, nodes int) (r result, err error) {
 		"--leader", address, "--per-node", strconv.Itoa(perNode), self)
 	leader.Env, leader.Stderr = append(os.Environ(), proto.EnvSecret+"="+string(secret)), os.Stderr
 
-	began := time.Now()
+	began, cpuBefore := time.Now(), ownCPU()
 	if err := leader.Start(); err != nil {
 		return r, err
 	}
@@ -122,7 +124,14 @@ func measure(muster string, nodes int) (r result, err error) {
 	}
 	r.joining, r.total = agents[1].launched.Sub(began), time.Since(began)
 	r.leaderCPU = leader.ProcessState.UserTime() + leader.ProcessState.SystemTime()
+	r.loadCPU = ownCPU() - cpuBefore
 	return r, nil
+}
+
+func ownCPU() time.Duration {
+	var used syscall.Rusage
+	_ = syscall.Getrusage(syscall.RUSAGE_SELF, &used) // it fails only for bad arguments
+	return time.Duration(used.Utime.Nano() + used.Stime.Nano())
 }
 
 func freeAddress() (string, error) {
