@@ -24,9 +24,9 @@ const (
 	busyCPU, busyIO = 0.1, 256 << 10
 )
 
-// pollingLibraries wait for their peers by spinning. libcuda is where a host waits for a NCCL kernel.
+// pollingLibraries wait for their peers by spinning. Open MPI polls its sockets in libevent, and libcuda is where a host waits for a NCCL kernel.
 var pollingLibraries = []string{
-	"libmpi", "libopen-pal", "mca_", "libucp", "libuct", "libucs", "libfabric", "libpsm", "libmlx", "libibverbs",
+	"libmpi", "libopen-pal", "libevent_core", "mca_", "libucp", "libuct", "libucs", "libfabric", "libpsm", "libmlx", "libibverbs",
 	"libnccl", "librccl", "libhccl", "libcuda.",
 }
 
