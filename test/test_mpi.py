@@ -13,7 +13,7 @@ import pytest
 import beds
 from beds.mpi import DEBIAN_OPEN_MPI, MPICH, MPIS, OPEN_MPI_5, OPEN_MPIS
 from gangs import MPI_SUM, sums
-from harness import EXAMPLES, eventually
+from harness import EXAMPLES, children, eventually
 from listeners import exchange
 
 every_mpi = pytest.mark.parametrize("mpi", MPIS, ids=str)
@@ -120,12 +120,13 @@ def test_abort_always_has_a_verdict(muster, mpi, ranks, code, status):
 
 
 @every_mpi
-def test_killing_muster_leaves_no_files_either(muster, mpi):
+@pytest.mark.parametrize("victim", ["agent", "keeper"])
+def test_killing_muster_leaves_no_files_either(muster, mpi, victim):
     program = FILES + "print('ready'); input() if rank else world.recv()"
     job = start(muster, mpi, program, "--stdin", 1, ranks=2, stdin=subprocess.PIPE)
     job.expect("ready", 2)
     assert leftovers(job) or mpi is MPICH  # which has unlinked its own by now
-    job.signal(signal.SIGKILL)
+    os.kill(job.pid if victim == "agent" else children(job.pid)[0], signal.SIGKILL)
     eventually(lambda: not leftovers(job))
 
 
@@ -170,6 +171,13 @@ def test_status_shows_who_is_late_for_init(muster, mpi):
 def test_a_rank_that_hangs_in_finalize_after_raising_gets_a_notice(muster, mpi):
     job = start(muster, mpi, WORLD + "1 / 0 if rank == 1 else world.recv(source=1)", ranks=2)
     job.expect(r"^muster: waiting: rank 1 printed a traceback .* but has not exited \(ZeroDivisionError")
+
+
+def test_the_hang_timeout_sees_through_a_rank_that_polls_its_sockets(muster):
+    program = WORLD + "import time; world.Barrier(); time.sleep(600) if rank else world.Barrier()"
+    env = OPEN_MPI_5.env | {"OMPI_MCA_btl": "self,tcp"}
+    job = muster.run("run", "-n", 2, "--hang-timeout", 4, OPEN_MPI_5.python, "-c", program, env=env, status=124)
+    assert "rank 1 is asleep" in job.stderr
 
 
 def test_a_client_that_cannot_be_served_gets_one_line_and_the_job_goes_on(muster):

@@ -42,6 +42,7 @@ class MPI:
 def _open_mpi(name, shared_memory):
     # Looking for fast networks takes each rank over a second.
     transports = {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": f"self,{shared_memory},tcp", "OMPI_MCA_osc": "^ucx"}
+    transports["UCX_MEM_EVENTS"] = "no"
     routes = {"OMPI_MCA_reachable": "weighted"}  # or 5 finds none to its own host, also under mpirun
     return MPI(name, name, transports | routes, {"OMPI_MCA_btl_tcp_if_include": "lo"})
 

@@ -104,8 +104,9 @@ type Keeper struct {
 	conn *wire.Conn
 	pid  int
 
-	mu      sync.Mutex
-	lastEnv []string
+	mu        sync.Mutex
+	lastEnv   []string
+	leftovers map[Leftovers]bool // in case the keeper is killed
 }
 
 // NewKeeper starts a keeper, and does not wait for it to be up.
@@ -120,7 +121,7 @@ func NewKeeper() (*Keeper, error) {
 		ours.Close()
 		return nil, fmt.Errorf("starting the process that guards the ranks: %w", err)
 	}
-	return &Keeper{conn: wire.NewConn(ours), pid: pid}, nil
+	return &Keeper{conn: wire.NewConn(ours), pid: pid, leftovers: map[Leftovers]bool{}}, nil
 }
 
 // PID is the keeper's own.
@@ -135,9 +136,15 @@ func (k *Keeper) Follow(report func(any)) {
 		if done {
 			f.Message = Done{}
 		}
+		if _, swept := f.Message.(Swept); swept || done {
+			k.takeLeftovers()
+		}
 		report(f.Message)
 	})
 	status := awaitKeeper(k.pid)
+	for l := range k.takeLeftovers() {
+		l.remove()
+	}
 	switch {
 	case done:
 	case status.Signaled():
@@ -194,7 +201,23 @@ func (l Leftovers) remove() {
 }
 
 // RemoveLeftovers has them removed after the last process has ended.
-func (k *Keeper) RemoveLeftovers(l Leftovers) { k.conn.Send(wire.Frame{Message: leftoversOrder{l}}) }
+func (k *Keeper) RemoveLeftovers(l Leftovers) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	if !k.leftovers[l] {
+		k.leftovers[l] = true
+		k.conn.Send(wire.Frame{Message: leftoversOrder{l}})
+	}
+}
+
+// takeLeftovers returns those that have been named since it was last called.
+func (k *Keeper) takeLeftovers() map[Leftovers]bool {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	taken := k.leftovers
+	k.leftovers = map[Leftovers]bool{}
+	return taken
+}
 
 // KillOrphans kills what a process that has ended left behind: all that is in its group, or has the variable, given as
 // KEY=VALUE, with their descendants.

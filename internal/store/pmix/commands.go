@@ -121,6 +121,8 @@ func (c *client) control(d *decoder) answer {
 				c.backend.RemoveAtEnd(globQuoter.Replace(path))
 			}
 			if name := segmentName().FindStringSubmatch(filepath.Base(path)); name != nil {
+				// Another rank may be killed between making its segment and telling of it.
+				c.backend.RemoveAtEnd(globQuoter.Replace(strings.TrimSuffix(path, filepath.Ext(path))) + ".*")
 				c.backend.RemoveAtEnd("/dev/shm/osc_*." + globQuoter.Replace(name[1]) + "." + name[2] + ".*")
 			}
 		}
