@@ -42,7 +42,7 @@ func (c *client) commit(d *decoder) answer {
 		}
 		c.world.mu.Lock()
 		defer c.world.mu.Unlock()
-		c.data, c.world.committed[c.rank] = data, data
+		c.data, c.world.committed[c.rank] = data, c.encodeData(c.layout, c.rank, data)
 		return nil
 	})
 }
@@ -71,40 +71,37 @@ func (c *client) get(d *decoder) answer {
 		case strings.HasPrefix(key, "pmix."): // the server's to give, and no rank's
 			return success.encode().field().bytes(appendRankPairs(pairs, layout, rank)), nil
 		}
-		found, err := c.fetch(ctx, layout, rank, !options.isSet("pmix.immediate"))
-		reply := success.encode()
-		for rank, data := range found {
-			reply = reply.field().bytes(c.encodeData(layout, rank, data))
+		if reply := c.neighbours(layout, rank); reply != nil {
+			return reply, nil
 		}
-		return reply, err
+		value, err := c.backend.GetIn(ctx, layout.Number, dataKey(rank), !options.isSet("pmix.immediate"))
+		stored := &decoder{rest: value}
+		return append(success.encode(), c.encodeData(layout, rank, rankData{stored.bytes(), stored.bytes()})...), err
 	}).within(options)
 }
 
-// fetch returns a rank's data. The first time that is a rank under this agent, it adds that of all the others there,
-// since a client that sets up shared memory would ask for each in turn.
-func (c *client) fetch(ctx context.Context, layout job.MPIWorld, rank int, wait bool) (map[int]rankData, error) {
+// neighbours returns the reply for a rank that has committed under this agent. The first time, it adds the data of
+// all the others there, since a client that sets up shared memory would ask for each in turn.
+func (c *client) neighbours(layout job.MPIWorld, rank int) encoder {
 	w := c.world
 	w.mu.Lock()
-	data, here := w.committed[rank]
-	here = here && layout.Number == w.Number
-	found := map[int]rankData{rank: data}
-	if here {
-		c.sentNeighbours.Do(func() { maps.Copy(found, w.committed) })
+	defer w.mu.Unlock()
+	if layout.Number != w.Number || w.committed[rank] == nil {
+		return nil
 	}
-	w.mu.Unlock()
-	if here {
-		return found, nil
+	if c.sentNeighbours {
+		return slices.Concat(success.encode(), w.committed[rank])
 	}
-	value, err := c.backend.GetIn(ctx, layout.Number, dataKey(rank), wait)
-	d := &decoder{rest: value}
-	return map[int]rankData{rank: {d.bytes(), d.bytes()}}, err
+	c.sentNeighbours = true
+	return slices.Concat(slices.AppendSeq([]encoder{success.encode()}, maps.Values(w.committed))...)
 }
 
+// encodeData makes the field that tells the client a rank's data.
 func (c *client) encodeData(layout job.MPIWorld, rank int, data rankData) encoder {
 	e := encoder{}.field().proc(proc{Namespace(c.world.Job, layout.Number), uint32(rank)})
 	e = append(appendRankPairs(e, layout, rank), data.remote...)
 	if block, _ := layout.BlockOf(rank); block.HostNumber == c.block.HostNumber {
 		e = append(e, data.local...)
 	}
-	return e
+	return encoder{}.field().bytes(e)
 }

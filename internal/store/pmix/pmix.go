@@ -64,7 +64,7 @@ type World struct {
 
 	mu        sync.Mutex
 	connected map[int]*client
-	committed map[int]rankData
+	committed map[int]encoder // as replies have it
 }
 
 const namespacePrefix = "muster-"

@@ -71,7 +71,7 @@ type client struct {
 	block   job.MPIBlock // that holds it
 	data    rankData     // what it has committed
 
-	sentNeighbours sync.Once
+	sentNeighbours bool // under the world's lock
 }
 
 func (c *client) serve(admit Admit) error {
@@ -232,7 +232,7 @@ func (c *client) enter() bool {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if w.connected == nil {
-		w.connected, w.committed = map[int]*client{}, map[int]rankData{}
+		w.connected, w.committed = map[int]*client{}, map[int]encoder{}
 	}
 	if w.connected[c.rank] != nil {
 		return false
