@@ -146,9 +146,10 @@ func (m *Machine) cleared(e job.Cleared) {
 	delete(r.uncleared, e.Node)
 	for _, exit := range e.Exits {
 		r.evidence.Amend(exit, m.now)
-		if r.Kind == job.Sidecar {
+		switch r.Kind {
+		case job.Sidecar:
 			m.role(r.Serves).evidence.Amend(exit, m.now)
-		} else if r.Kind == job.Spawned {
+		case job.Spawned:
 			m.parentOf(r).evidence.Amend(exit, m.now)
 		}
 	}
