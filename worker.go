@@ -100,6 +100,7 @@ func work() error {
 			body, err := w.run(f)
 			if err != nil {
 				result.Error, result.Kind = describe(err), secondaryKind(err)
+				w.world.FailTask()
 			}
 			session.Send(wire.Frame{Message: result, Call: f.Call, Body: body})
 			body.Release()

@@ -229,5 +229,57 @@ def test_pools_keep_a_bridge_from_task_to_task_and_a_failed_task_leaves_nobody_w
     assert lines == [lost + "has been idle since its task failed"] + [lost + "exited with status 1"] * 2
 
 
+def test_what_a_member_sent_before_it_ended_still_arrives(muster):
+    text = """
+        import array, contextlib, muster
+        for step in range(3):
+            group, data = muster.bridge("x", a=None, b=None), array.array("q", [step * (muster.role() == "a")])
+            if muster.role() == "a":
+                group.send(data, 1)
+                continue
+            group.recv(data, 0)
+            print(*data)
+            with contextlib.suppress(muster.RankDied):
+                muster.store("a").wait("its end")
+    """
+    assert run(muster, text, *roles("a=1", "b=1")).lines == ["0", "1", "2"]
+
+
+def test_the_task_after_one_that_failed_halfway_does_not_take_up_its_calls(muster):
+    driver = muster.script("""
+        import muster
+        a, b = muster.Pool(role="a"), muster.Pool(role="b")
+
+        def pass_on(*parts):
+            group = muster.bridge("x", a=None, b=None)
+            return [group.broadcast_object(1 // part) for part in parts]
+
+        [waiting] = b.submit(pass_on, 1, 1)
+        a.submit(pass_on, 1, 0)
+        a.submit(lambda: muster.store().wait("heard"))  # so that it is not idle
+        print(waiting.exception().__cause__)
+        muster.store("a").set("heard", "")
+        a.submit(pass_on, 1, -1)
+        print(b.submit_sync(pass_on, 1, 1))
+    """)
+    lost, got = muster.run("drive", *roles("a=1", "b=1"), sys.executable, driver).stdout.splitlines()
+    assert (lost, got) == ('bridge "x": lost rank 0, which is rank 0 of role a and has left the bridge', "[[1, -1]]")
+
+
+def test_a_member_that_was_in_no_call_hears_that_the_bridge_has_failed(muster):
+    text = """
+        import contextlib, time, muster
+        first = muster.bridge("x", a=None, b=None)
+        first.barrier()
+        if muster.role() == "a":
+            with contextlib.suppress(muster.Timeout):
+                first.barrier(timeout=0.01)
+        while muster.bridge("x", a=None, b=None) is first:
+            time.sleep(0.01)
+        muster.bridge("x", a=None, b=None).barrier()
+    """
+    run(muster, text, *roles("a=1", "b=1"))
+
+
 def test_the_reward_rises_and_goes_on_rising_when_a_generator_is_killed(muster):
     learn_through_a_kill(muster.start)

@@ -33,7 +33,7 @@ func init() {
 func main() {}
 
 type request struct {
-	Do string // attach, close, lookup, subgroup, mesh, bridge or forget
+	Do string // attach, close, lookup, subgroup, mesh, bridge, forget or fail
 
 	// To attach. Env has the variables that steer collectives, as Go read the environment only when it was loaded.
 	Socket, Role  string
@@ -149,6 +149,9 @@ func (r request) serve() ([]*world.Group, error) {
 		return []*world.Group{g}, err
 	case "forget":
 		g.Forget()
+		return nil, nil
+	case "fail":
+		g.World.FailTask()
 		return nil, nil
 	}
 	return nil, fmt.Errorf("there is no request %q", r.Do)

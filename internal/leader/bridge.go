@@ -138,6 +138,9 @@ func (b *bridge) serve(c *client, f wire.Frame) error {
 	case proto.Waiting:
 		m.Ranks = slices.DeleteFunc(m.Ranks, func(position int) bool { return position < 0 || position >= len(b.places) })
 		c.gang.attempt.noteCollective(c, m)
+	case proto.Retire:
+		b.retire()
+		c.reply(f.Call, proto.OK{})
 	case proto.Advanced:
 		c.gang.attempt.watchdog.advanced()
 	default:

@@ -56,6 +56,15 @@ func (b *bridge) lose(departure proto.Error) {
 	}
 }
 
+// retire has all members ask for a new bridge, unless they may still have to read what a lost one has sent.
+func (b *bridge) retire() {
+	for _, c := range b.members {
+		if c != nil && b.peers != nil && b.lost == nil {
+			c.reply(0, proto.Retire{})
+		}
+	}
+}
+
 func (b *bridge) evict(c *client, why proto.Error) {
 	c.reply(0, proto.Interrupt{Cause: why})
 	c.gang.attempt.noteCollective(c, proto.Waiting{})

@@ -82,6 +82,7 @@ _membership: Membership | None = None
 task = 0  # the number of the pool's task that this worker is in
 task_ranks: Ranks = None
 on_task: list[Callable[[int], None]] = []  # told that number when a task begins, and 0 when it ends
+on_task_failure: list[Callable[[], None]] = []
 on_release: list[Callable[[], None]] = []
 
 _HEARTBEAT_SECONDS = 0.1

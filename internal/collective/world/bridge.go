@@ -17,10 +17,11 @@ import (
 // A bridge is a world of its own, whose ranks are of several roles. It has its own session and links, so that it can
 // fail, and be made again, while each member's role goes on.
 type bridge struct {
-	home   *World
-	parts  []proto.Part
-	formed chan struct{}
-	failed atomic.Bool // a call has
+	home    *World
+	parts   []proto.Part
+	formed  chan struct{}
+	used    atomic.Bool // since the pool's task began
+	retired atomic.Bool // its name is to give a new one
 }
 
 // Home is the world of this rank's role.
@@ -80,10 +81,37 @@ func (w *World) Bridge(ctx context.Context, name string, parts []proto.Part) (*G
 	return b.all, nil
 }
 
+// intact stays true when a member has merely gone, since what that has sent is still to be read.
 func (w *World) intact() bool {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	return len(w.gone) == 0 && w.dissolved == nil && !w.closed && !w.bridge.failed.Load()
+	return w.dissolved == nil && !w.closed && !w.bridge.retired.Load() && w.Session.Err() == nil
+}
+
+// retire has every member make the bridge again when next asked for it, also one that is in no call now.
+func (w *World) retire() {
+	if !w.bridge.retired.Swap(true) {
+		ctx, cancel := context.WithTimeout(context.Background(), client.CancelTime)
+		defer cancel()
+		_, _ = client.Ask[proto.OK](ctx, w.Session, proto.Retire{}) // or else their next call tells them
+	}
+}
+
+// FailTask ends the bridges that a pool's task has used. It may have stopped halfway through its calls, and the other
+// members would take the next task's for the rest.
+func (w *World) FailTask() {
+	for _, b := range w.openBridges() {
+		if b.bridge.used.Load() && !w.taskState().over {
+			b.retire()
+			b.Close()
+		}
+	}
+}
+
+func (w *World) openBridges() []*World {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	return w.bridges
 }
 
 // awaitMembers returns once all have made the bridge. ctx need not have a Done channel.
@@ -146,10 +174,7 @@ func every(*World) bool { return true }
 // abandonRequests ends those that a task has left behind, on its bridges too.
 func (w *World) abandonRequests() {
 	w.requests.abandon()
-	w.mu.Lock()
-	bridges := w.bridges
-	w.mu.Unlock()
-	for _, b := range bridges {
+	for _, b := range w.openBridges() {
 		b.requests.abandon()
 	}
 }

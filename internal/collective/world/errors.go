@@ -21,8 +21,10 @@ func (w *World) Explain(err error) error {
 		}
 		return err
 	}
-	if w.bridge != nil {
-		w.bridge.failed.Store(true)
+	if w.bridge != nil && failure.Reason == collective.Gone { // the leader tells the others of that
+		w.bridge.retired.Store(true)
+	} else if w.bridge != nil {
+		w.retire()
 	}
 	switch failure.Reason {
 	case collective.Gone:
@@ -57,7 +59,7 @@ func (w *World) departure(rank int) proto.Error {
 	if w.firstLoss.IsZero() {
 		w.firstLoss = time.Now()
 	}
-	for w.gone[rank].Kind == "" && time.Since(w.firstLoss) < timeout {
+	for w.gone[rank].Kind == "" && !w.closed && time.Since(w.firstLoss) < timeout {
 		w.mu.Unlock()
 		time.Sleep(step)
 		w.mu.Lock()

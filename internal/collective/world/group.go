@@ -28,6 +28,9 @@ type Group struct {
 
 // Open returns the group's collectives. The first call on any group starts listening for the other ranks.
 func (g *Group) Open(ctx context.Context) (*collective.Group, error) {
+	if b := g.World.bridge; b != nil {
+		b.used.Store(true)
+	}
 	if opened := g.opened.Load(); opened != nil {
 		return opened, nil
 	}

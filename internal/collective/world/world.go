@@ -168,6 +168,8 @@ func (w *World) handleFrame(f wire.Frame) {
 		w.dissolve(m.Cause)
 	case proto.Formed:
 		close(w.bridge.formed)
+	case proto.Retire:
+		w.bridge.retired.Store(true)
 	case proto.Reset:
 		w.forgetLosses()
 	}
@@ -219,6 +221,9 @@ func (w *World) BeginTask(number uint64) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	w.task, w.taskOver = number, false
+	for _, b := range w.bridges {
+		b.bridge.used.Store(false)
+	}
 	maps.DeleteFunc(w.aborts, func(task uint64, _ error) bool { return task < number })
 	if w.endpoint != nil {
 		w.endpoint.BeginEpoch(number)

@@ -248,6 +248,7 @@ def world() -> Group:
         if _library is None:
             _library = Library()
             _job.on_task.append(_library.announce)
+            _job.on_task_failure.append(_fail_task)
             _job.on_release.append(detach)
             atexit.register(detach)  # gives what this rank has sent time to arrive
         if _attachment is None or _attachment.member is not member:
@@ -261,6 +262,11 @@ def detach() -> None:
         leaving, _attachment = _attachment, None
         if leaving and not leaving.library.forked:
             leaving.library.control("close")
+
+
+def _fail_task() -> None:
+    if _attachment and not _attachment.library.forked:
+        _attachment.world._control("fail")
 
 
 def _after_fork() -> None:

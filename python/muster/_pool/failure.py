@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from types import FunctionType
 
+from muster import _job
 from muster._errors import describe, secondary_kind
 from muster._pool import payload
 from muster._wire import Body, message
@@ -24,7 +25,9 @@ class Interrupted(KeyboardInterrupt):
 
 
 def report(error: BaseException, keep: bool = True) -> tuple[bytes, Body]:
-    """The header and body of the task's result."""
+    """Note that the task has failed, and return the header and body of its result."""
+    for callback in _job.on_task_failure:
+        callback()
     frames = _own_frames(error.__traceback__)
     if keep:
         kept[:] = error, frames
