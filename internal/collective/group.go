@@ -76,7 +76,12 @@ func (e *Endpoint) Group(name string, ranks []int) (*Group, error) {
 		return existing, nil
 	}
 	e.groups[g.id] = weak.Make(g)
-	runtime.AddCleanup(g, e.forgetGroup, g.id)
+	endpoint := weak.Make(e) // whose callbacks may lead back to the group, and would keep both for ever
+	runtime.AddCleanup(g, func(id uint64) {
+		if e := endpoint.Value(); e != nil {
+			e.forgetGroup(id)
+		}
+	}, g.id)
 	return g, nil
 }
 

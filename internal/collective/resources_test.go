@@ -8,6 +8,7 @@ import (
 	"sync"
 	"sync/atomic"
 	"testing"
+	"weak"
 
 	"github.com/muster/muster/internal/collective/frame"
 	"github.com/muster/muster/internal/collective/reduce"
@@ -200,6 +201,21 @@ func TestUnusedGroupsAreFreedUnlessTheyHaveFailed(t *testing.T) {
 	}
 	e.BeginEpoch(1)
 	awaitGroups(0)
+}
+
+func TestAClosedEndpointIsCollectedThoughItsCallbacksLeadToAGroup(t *testing.T) {
+	ctx, owner := testContext(t), new(struct{ group *Group })
+	e, err := Open(ctx, Config{Size: 1, Store: newMemoryStore(), OnFinish: func() { runtime.KeepAlive(owner) }})
+	if err != nil {
+		t.Fatal(err)
+	}
+	owner.group = e.World()
+	e.Close()
+	for left := weak.Make(e); left.Value() != nil; runtime.GC() {
+		if ctx.Err() != nil {
+			t.Fatal("it is still in memory")
+		}
+	}
 }
 
 // countingStore counts the reads of one host's ranks, and the distinct keys among them.
