@@ -55,6 +55,16 @@ def test_a_wait_in_the_store_of_a_role_that_has_finished_fails(muster):
     assert job.returncode != 0 and 'the job has no role "c": it has a' in job.stderr
 
 
+def test_a_rank_that_ends_early_fails_a_wait_only_once_no_other_role_can_set_the_key(muster):
+    waiter = "sh -c '[ $RANK = 1 ] || muster kv get key 2>&1 || true'"
+    setter = "sh -c 'until [ -e go ]; do sleep 0.05; done; muster kv --role a set key value'"
+    job = muster.start("run", *roles(f"a=2 {waiter}", f"b=1 {setter}"))
+    eventually(lambda: 'the key "key"' in muster.run("status", status=None).stdout, pause=0.1)
+    assert "lost rank 1" in muster.run("run", *roles(f"a=2 {waiter}", "b=1 true")).stdout
+    (muster.folder / "go").touch()
+    assert job.wait().lines == ["value"]
+
+
 def test_pythons_store(muster):
     script = muster.script("""
         import muster, threading
@@ -282,6 +292,19 @@ def test_a_lost_node_restarts_only_the_roles_that_it_had(muster):
         running[2].expect("^up b 1")
         (muster.folder / "end").touch()
         assert [line.split()[1:3] for line in finish(running[::2])] == [["a", "0"], ["b", "1"]]
+
+
+def test_a_new_leader_restarts_no_finished_role_and_says_that_its_store_is_lost(muster):
+    reader = "sh -c 'muster kv --role a get never 2>&1; until [ -e end ]; do sleep 0.05; done'"
+    with Network() as net:
+        flags = "--spares", 1, "--max-restarts", 1, *roles("a=1 echo once", f"b=1 {reader}")
+        running = agents(muster, net, "run", *flags, nodes=3)
+        running[1].expect("nobody has set")
+        await_agents(muster, net, 3)
+        running[0].signal(signal.SIGKILL)
+        running[2].expect("role a has finished, and its store was lost with the leader")
+        (muster.folder / "end").touch()
+        assert "once" not in finish(running[1:])
 
 
 @pytest.mark.parametrize(

@@ -60,8 +60,12 @@ func (m *stallMonitor) watchForHang(a *attempt) {
 // waitsForOtherRole reports whether the gang stands still for another that does not wait for a third. It is then for
 // that one's watchdog to judge.
 func (g *gang) waitsForOtherRole() bool {
-	return len(g.gangs) > 1 && g.blockedFromOutside() && slices.ContainsFunc(g.gangs, func(other *gang) bool {
-		return !other.finished && !other.blockedFromOutside()
+	return len(g.gangs) > 1 && g.blockedFromOutside() && g.otherRoleIsActive()
+}
+
+func (g *gang) otherRoleIsActive() bool {
+	return slices.ContainsFunc(g.gangs, func(other *gang) bool {
+		return other != g && !other.finished && !other.blockedFromOutside()
 	})
 }
 

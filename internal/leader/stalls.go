@@ -106,8 +106,9 @@ func (m *stallMonitor) failOrphanedKeyWaits() {
 			return
 		}
 		// One of ours gets an error, and may well have been a mere watcher. A framework's protocol has no errors.
-		m.eachKeyWait(func(w *wait, owner *gang, _ proto.Space) {
-			if owner == m.gang {
+		mayCome := a.gone[0].ExitCode == 0 && m.otherRoleIsActive() // nothing has failed, and that role may set the key
+		m.eachKeyWait(func(w *wait, owner *gang, in proto.Space) {
+			if owner == m.gang && (in != proto.UserSpace || !mayCome) {
 				w.fail(a.gone[0])
 			}
 		})

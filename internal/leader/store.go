@@ -227,10 +227,14 @@ func (g *gang) carryKeyWaits(last *attempt) {
 
 // failVisitors ends the waits in the store of a gang that has finished.
 func (g *gang) failVisitors() {
+	why := "nobody has set"
+	if g.role.Kind == job.Program && g.attempt.began.IsZero() { // it ran under an earlier leader
+		why = "its store was lost with the leader, so it lacks"
+	}
 	for _, s := range g.attempt.spaces {
 		for w, request := range s.keyWaits {
 			w.fail(proto.Error{Kind: proto.KindRankDied, Rank: job.Nobody, Message: fmt.Sprintf(
-				"role %s has finished, and nobody has set %s", g.role.Name, quoteKeys(s.Missing(request.keys)))})
+				"role %s has finished, and %s %s", g.role.Name, why, quoteKeys(s.Missing(request.keys)))})
 		}
 	}
 }
