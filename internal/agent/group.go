@@ -32,6 +32,7 @@ type group struct {
 	program    job.Command  // with the variables that all ranks share
 	parent     *warm.Parent // nil if the ranks start cold
 	pmix       *pmix.World  // nil until a rank speaks PMIx
+	cpus       int          // see cpuCount
 	meter      meter
 	driver     *driverConsole // of the latest task
 }
@@ -137,7 +138,7 @@ func (g *group) startSidecar(m *member, gang *group) {
 	}
 	first, program := gang.members[0].place, gang.program
 	program.Env = hook.Without(program.Env)
-	g.spawn(m.child, proc.Process{Command: first.Sidecar(withDefaults(program, gang.threads(host.CPUs())))}, func(files *[]*os.File) error {
+	g.spawn(m.child, proc.Process{Command: first.Sidecar(withDefaults(program, gang.threads()))}, func(files *[]*os.File) error {
 		return g.agent.openStreams(m.child, files, writers{}, filepath.Join(first.Scratch, g.role.Name+".log"), false)
 	})
 }
@@ -228,8 +229,16 @@ func (g *group) prepare(view job.LocalView, program *job.Command, scratch string
 	return cpus, nil
 }
 
+// cpuCount is read once for a group, since finding the cgroup's quota means reading every mount.
+func (g *group) cpuCount() int {
+	if g.cpus == 0 {
+		g.cpus = host.CPUs()
+	}
+	return g.cpus
+}
+
 // threads is a rank's share of the CPUs.
-func (g *group) threads(available int) int { return max(1, available/max(1, g.view.CPUSize)) }
+func (g *group) threads() int { return max(1, g.cpuCount()/max(1, g.view.CPUSize)) }
 
 func withDefaults(program job.Command, threads int) job.Command {
 	program.Env = environ.WithDefaults(program.Env, "PYTHONUNBUFFERED=1", "OMP_NUM_THREADS="+strconv.Itoa(threads))
@@ -240,13 +249,12 @@ func (g *group) spawnRanks(members []*member, program job.Command, cpus [][]int)
 	if g.running == 0 { // they were stopped meanwhile
 		return
 	}
-	available := host.CPUs()
-	threads := g.threads(available)
+	threads := g.threads()
 	for _, m := range members {
 		var p proc.Process
 		if cpus != nil {
 			p.CPUs = cpus[m.Rank-g.view.First]
-			threads = min(len(p.CPUs), max(1, (available+g.view.CPUSize-1)/g.view.CPUSize))
+			threads = min(len(p.CPUs), max(1, (g.cpuCount()+g.view.CPUSize-1)/g.view.CPUSize))
 		}
 		p.Command = withDefaults(g.appOf(m.Rank, program), threads)
 		m.spawnRank(p)
@@ -260,8 +268,8 @@ func rankCommand(place framework.Rank, program job.Command) job.Command {
 	program.Env = environ.With(program.Env, proto.EnvRank+"="+rank)
 	program = place.Command(program)
 	if !place.EngineMPI {
-		program.Env = environ.With(program.Env, "PMI_RANK="+rank, "PMI_SIZE="+strconv.Itoa(place.Size))
-		program.Env = environ.With(program.Env, pmix.RankVariables(place.Job, place.World, place.Rank)...)
+		mpi := append(pmix.RankVariables(place.Job, place.World, place.Rank), "PMI_RANK="+rank, "PMI_SIZE="+strconv.Itoa(place.Size))
+		program.Env = environ.With(program.Env, mpi...)
 	}
 	return program
 }

@@ -10,7 +10,6 @@ import (
 	"strings"
 
 	"github.com/muster/muster/internal/diagnose/printable"
-	"github.com/muster/muster/internal/host"
 	"github.com/muster/muster/internal/host/environ"
 	"github.com/muster/muster/internal/host/port"
 	"github.com/muster/muster/internal/host/proc"
@@ -59,7 +58,7 @@ func (g *group) mpiEnv(env []string) []string {
 	return environ.With(env, pmix.ServerVariables(port.Of(a.pmix.listener), a.Host)...)
 }
 
-func (g *group) oversubscribed() bool { return g.view.CPUSize > host.CPUs() }
+func (g *group) oversubscribed() bool { return g.view.CPUSize > g.cpuCount() }
 
 func (a *Agent) acceptPMIx(l net.Listener) {
 	for {

@@ -7,7 +7,6 @@ import (
 
 	"github.com/muster/muster/internal/framework"
 	"github.com/muster/muster/internal/framework/warm"
-	"github.com/muster/muster/internal/host"
 	"github.com/muster/muster/internal/host/environ"
 	"github.com/muster/muster/internal/host/proc"
 	"github.com/muster/muster/internal/job"
@@ -85,7 +84,7 @@ func (a *Agent) standBy(view job.LocalView) {
 			t := a.treeFor(g.role.Name, nil)
 			t.warmRole = g.role.Name
 			if t.keeper != nil {
-				t.keeper.StartForkServer(parent.Command(rankCommand(place, withDefaults(program, g.threads(host.CPUs())))))
+				t.keeper.StartForkServer(parent.Command(rankCommand(place, withDefaults(program, g.threads()))))
 			}
 		})
 	})

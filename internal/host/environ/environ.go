@@ -34,17 +34,33 @@ func With(env []string, variables ...string) []string {
 	for i, variable := range variables {
 		keys[i] = Key(variable)
 	}
-	return append(Without(env, keys...), variables...)
+	return append(appendOthers(make([]string, 0, len(env)+len(variables)), env, keys), variables...)
 }
 
 // WithDefaults returns env with those of the variables that it does not set already.
 func WithDefaults(env []string, variables ...string) []string {
-	return append(slices.Clip(env), slices.DeleteFunc(slices.Clone(variables), func(variable string) bool {
-		return slices.ContainsFunc(env, func(set string) bool { return Key(set) == Key(variable) })
-	})...)
+	return slices.Concat(env, slices.DeleteFunc(slices.Clone(variables), func(variable string) bool {
+		key := Key(variable)
+		return slices.ContainsFunc(env, func(set string) bool { return named(set, key) })
+	}))
 }
 
 // Without returns env less the variables with these names.
 func Without(env []string, keys ...string) []string {
-	return slices.DeleteFunc(slices.Clone(env), func(variable string) bool { return slices.Contains(keys, Key(variable)) })
+	return appendOthers(slices.Grow(env[:0:0], len(env)), env, keys)
+}
+
+func appendOthers(to, env, keys []string) []string {
+	for _, variable := range env {
+		if !slices.ContainsFunc(keys, func(key string) bool { return named(variable, key) }) {
+			to = append(to, variable)
+		}
+	}
+	return to
+}
+
+// named does not search the variable for its name, since each rank's environment passes here many times.
+func named(variable, key string) bool {
+	n := len(key)
+	return (len(variable) == n || len(variable) > n && variable[n] == '=') && variable[:n] == key
 }
