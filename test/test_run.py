@@ -215,3 +215,11 @@ def test_a_bad_flag_gets_one_line_before_anything_starts(muster, flags, says):
 
 def test_version_is_a_flag_too(muster):
     assert muster.run("--version").stdout == muster.run("version").stdout != muster.run().stdout
+
+
+def test_no_package_does_much_work_when_muster_starts(muster):
+    """A job pays for that twice, in the agent and in its keeper. One small pattern takes about 80 allocations."""
+    trace = muster.run("version", env={"GODEBUG": "inittrace=1"}).stderr
+    ours = [line.split() for line in trace.splitlines() if "/muster" in line or line.startswith("init main")]
+    assert ours
+    assert [words[1] for words in ours if int(words[-2]) > 70] == []
