@@ -1,6 +1,7 @@
 """Times starting, relaying and ending a gang, beside MPICH's Hydra, Open MPI and torchrun from the test beds."""
 
 import os
+import resource
 import statistics
 import subprocess
 import tempfile
@@ -26,6 +27,14 @@ def elapsed(argv, stdout=subprocess.DEVNULL):
     return time.perf_counter() - began
 
 
+def cpu_time(argv):
+    """Of the launcher and all that it starts."""
+    before = resource.getrusage(resource.RUSAGE_CHILDREN)
+    elapsed(argv)
+    after = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+
+
 def take_turns(names, rounds, args, measure=elapsed):
     times = {name: [] for name in names}
     for _ in range(rounds):
@@ -45,6 +54,8 @@ def compare():
     table = Comparison("Launching", list(LAUNCHERS)[1:])
     table.row("Start and end 4 empty ranks", take_turns(FAST, 201, ["4", "/bin/true"]), goal=1)
     table.row("Start and end 64", take_turns(FAST, 41, ["64", "/bin/true"]), goal=1)
+    table.row("The CPU time of 4", take_turns(FAST, 101, ["4", "/bin/true"], cpu_time))
+    table.row("The CPU time of 64", take_turns(FAST, 21, ["64", "/bin/true"], cpu_time))
     for peer in "Open MPI 5", "torchrun":
         table.row(f"Start and end 4, beside {peer}", take_turns(["muster", peer], 5, ["4", "/bin/true"]))
     with tempfile.NamedTemporaryFile(buffering=0) as lines:
