@@ -119,6 +119,27 @@ func TestRequestsFailAsCallsDo(t *testing.T) {
 	})
 }
 
+func TestACancelledFirstCallTakesTheOthersAlong(t *testing.T) {
+	for range 5 { // it may or may not be the one that opens the links
+		ended := make(chan struct{})
+		joined(t, meetingPoint(t), 2, func(ctx context.Context, g *muster.Group) error {
+			if g.Rank() == 1 {
+				<-ended
+				return nil
+			}
+			defer close(ended)
+			cancelled, cancel := context.WithCancel(ctx)
+			cancel()
+			for i, request := range []*muster.Request{g.StartBarrier(ctx), g.StartBarrier(cancelled)} {
+				if err := request.Wait(); !errors.Is(err, context.Canceled) {
+					return fmt.Errorf("request %d gave %v", i, err)
+				}
+			}
+			return nil
+		})
+	}
+}
+
 func TestClosingEndsRequests(t *testing.T) {
 	closed := make(chan struct{})
 	joined(t, meetingPoint(t), 2, func(ctx context.Context, g *muster.Group) error {

@@ -37,6 +37,12 @@ func (w *World) open(ctx context.Context) (*collective.Endpoint, error) {
 			return nil, err
 		}
 	}
+	w.mu.Lock()
+	endpoint := w.endpoint
+	w.mu.Unlock()
+	if endpoint != nil { // even if ctx has ended, so that the call fails its group and the other members hear of it
+		return endpoint, nil
+	}
 	select {
 	case w.opening <- struct{}{}:
 		defer func() { <-w.opening }()
@@ -50,7 +56,7 @@ func (w *World) open(ctx context.Context) (*collective.Endpoint, error) {
 	if err != nil {
 		return nil, err
 	}
-	endpoint, err := collective.Open(ctx, config)
+	endpoint, err = collective.Open(ctx, config)
 	if err != nil {
 		return nil, err
 	}

@@ -3,8 +3,6 @@ package world
 import (
 	"context"
 	"fmt"
-	"maps"
-	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -214,7 +212,8 @@ func (r *Request) run() {
 	g := r.key.group
 	opened, err := g.Open(&r.ctx)
 	switch {
-	case err != nil:
+	case err != nil: // the group is not there to be failed, and its other calls must not go on without this one
+		g.World.requests.cancel(func(other *Request) bool { return other.key.group == g })
 	case g.World.taskState() != r.task:
 		text := fmt.Sprintf("the task that started this call in group %q ended before its turn", g.Name)
 		err = &collective.Error{Reason: collective.Aborted, Text: text}
@@ -276,18 +275,25 @@ func (s *requests) receivesWith(g *Group, tag int64) map[int]*Request {
 	return found
 }
 
+// cancel has the chosen requests give up, and returns them.
+func (s *requests) cancel(choose func(*Request) bool) (chosen []*Request) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for r := range s.all {
+		if choose(r) {
+			r.ctx.canceled.Store(true)
+			chosen = append(chosen, r)
+		}
+	}
+	return chosen
+}
+
 // abandon ends every request, so that none that a task left behind can meet the calls of the next.
 func (s *requests) abandon() {
 	if s.count.Load() == 0 {
 		return
 	}
-	s.mu.Lock()
-	left := slices.Collect(maps.Keys(s.all))
-	s.mu.Unlock()
-	for _, r := range left {
-		r.ctx.canceled.Store(true)
-	}
-	for _, r := range left {
+	for _, r := range s.cancel(func(*Request) bool { return true }) {
 		<-r.done
 	}
 }
