@@ -1,6 +1,7 @@
 """Recovery in place, without torch."""
 
 import signal
+import socket
 import sys
 from pathlib import Path
 
@@ -56,6 +57,47 @@ CASES = {
 def test_the_result_is_that_of_an_undisturbed_run(muster, case):
     faults, born = CASES[case]
     assert run(muster, *faults).lines == results(*born)
+
+
+def test_a_call_that_a_dead_rank_left_waiting_does_not_bar_its_replacement(muster):
+    """The leader may hear late that the dead one's connection has closed. Here it stays open, in a message to us."""
+    script = muster.script("""
+        import os, signal, socket, sys, threading, time, traceback, muster
+
+        def await_file(name):
+            while not os.path.exists(name):
+                time.sleep(0.01)
+
+        def die_in_the_recovery():
+            await_file("0 is replaced")
+            main = threading.main_thread().ident
+            while "in enter" not in "".join(traceback.format_stack(sys._current_frames()[main])):
+                time.sleep(0.01)
+            to_test = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+            to_test.connect("keep")
+            socket.send_fds(to_test, [b"."], [fd for fd in range(3, 64) if os.path.exists(f"/dev/fd/{fd}")])
+            os.kill(os.getpid(), signal.SIGKILL)
+
+        @muster.recoverable
+        def work():
+            if os.environ["MUSTER_ATTEMPT"] != "0":
+                return print("recovered")
+            if muster.rank() == 1:
+                threading.Thread(target=die_in_the_recovery).start()
+            muster.barrier()
+            if muster.rank() == 0:
+                os._exit(1)
+            muster.barrier()
+
+        if os.environ["MUSTER_ATTEMPT"] != "0":
+            open(f"{muster.rank()} is replaced", "x").close()
+            await_file("1 is replaced")
+        work()
+    """)
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as keep:
+        keep.bind("keep")
+        job = muster.run("run", "-n", 3, "--max-restarts", 1, sys.executable, script)
+    assert job.lines == ["recovered"] * 3 and job.said[-1] == "rank 1 starts again too"
 
 
 def test_a_rank_whose_source_dies_half_way_is_no_holder(muster):

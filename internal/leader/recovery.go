@@ -20,7 +20,9 @@ func (g *gang) serveRecoverable(c *client, call uint64, message any) error {
 	if err := c.checkWait(call); err != nil {
 		return err
 	}
-	if held, busy := g.heldCalls[c.Rank]; c.Rank == job.Nobody || busy && held.client.waits[held.call] == held.wait {
+	// The call of a process that this one has replaced waits until its connection closes, which may be heard of later.
+	held, busy := g.heldCalls[c.Rank]
+	if c.Rank == job.Nobody || busy && held.client.Process == c.Process && held.client.waits[held.call] == held.wait {
 		return errors.New("only a rank can call a recoverable function, and only one at a time")
 	}
 	w := c.await(call, time.Now())
