@@ -71,6 +71,10 @@ def test_the_readmes_figures_are_the_current_ones():
     rows = [re.findall(r"[\d.]+ [mµ]?s\b", line)[:2] for line in speed.splitlines() if re.search(r"s \| \d", line)]
     measured = (DOCS / "performance.md").read_text().splitlines()
     assert len(rows) == 4
+    rows += re.findall(
+        r"takes ([\d.]+ m?s), where torchrun's restart takes ([\d.]+ m?s)", (REPOSITORY / "README.md").read_text()
+    )
+    assert len(rows) == 5
     assert [row for row in rows if not any(all(f"| {time} |" in line for time in row) for line in measured)] == []
 
 
