@@ -93,7 +93,7 @@ func (m *Machine) advanceRepair() {
 	busy := false
 	for rank := range m.workers {
 		w := &m.workers[rank]
-		busy = busy || len(w.assigned) > 0
+		busy = busy || len(w.assigned) > 0 || w.evicted // which dies even if it has come out of its task since
 		if m.stuck(rank) && !w.evicted {
 			w.evicted, stuck = true, append(stuck, rank)
 		}
