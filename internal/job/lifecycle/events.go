@@ -171,6 +171,9 @@ func (m *Machine) hung(r *role, v job.Verdict) {
 		r.whyRestart = "no single rank holds up the others"
 	}
 	r.cause = &v
+	if len(m.gangs) > 1 && !r.mayRestart() { // or another role's later failure could become the verdict
+		m.windDown()
+	}
 	m.stop(r, syscall.SIGTERM)
 }
 
