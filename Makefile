@@ -76,6 +76,7 @@ lint: $(VENV)/.ready
 bench: build $(VENV)/.ready
 	@test/beds/install.sh peers
 	@$(VENV)/bin/python bench/launch.py
+	@$(VENV)/bin/python bench/open_mpi.py
 	@$(VENV)/bin/python bench/hook.py
 	@$(VENV)/bin/python bench/warm.py
 	@$(VENV)/bin/python bench/pool.py
