@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"strings"
 
+	"github.com/muster/muster/internal/collective/cache"
 	"github.com/muster/muster/internal/collective/frame"
 	"github.com/muster/muster/internal/collective/reduce"
 )
@@ -93,7 +94,7 @@ func (c *call) receive(pending []*link, length int) ([]byte, *Error) {
 func (c *call) receiveInto(pending []*link, dst []byte) *Error {
 	payload, err := c.receive(pending, len(dst))
 	if err == nil {
-		copy(dst, payload)
+		cache.CopyIn(dst, payload)
 		pending[0].release()
 	}
 	return err

@@ -99,7 +99,11 @@ func (c *call) exchangeRounds(t *fullMesh, out, in [][]byte, pairs pairing) *Err
 			}
 		}
 		// Here the frames are on their way, and what has just been sent is still in the cache.
-		deliver(piece(in[t.me], round, t.chunk), piece(own, round, t.chunk), incoming)
+		if dst, src := piece(in[t.me], round, t.chunk), piece(own, round, t.chunk); incoming >= uncached {
+			cache.CopyAround(dst, src)
+		} else {
+			copy(dst, src)
+		}
 		pending := t.others
 		if round > 0 || pairs != allPairs {
 			g.pending = g.pending[:0]
@@ -119,7 +123,11 @@ func (c *call) exchangeRounds(t *fullMesh, out, in [][]byte, pairs pairing) *Err
 				if err != nil {
 					return err
 				}
-				deliver(dst, payload, incoming)
+				if incoming >= uncached {
+					cache.CopyAround(dst, payload)
+				} else {
+					cache.CopyIn(dst, payload)
+				}
 				l.release()
 				pending = pending[1:]
 			}
@@ -128,15 +136,8 @@ func (c *call) exchangeRounds(t *fullMesh, out, in [][]byte, pairs pairing) *Err
 	return nil
 }
 
-// deliver copies a piece of a result of total bytes. A result that the cache cannot hold anyway goes around it.
-func deliver(dst, src []byte, total int) {
-	const uncached = 16 << 20
-	if total >= uncached {
-		cache.CopyAround(dst, src)
-	} else {
-		copy(dst, src)
-	}
-}
+// uncached is the size from which a result goes around the cache, which could not hold it anyway.
+const uncached = 16 << 20
 
 // expect puts a block's size in the header of an AllToAll, so that each pair of ranks checks that it agrees.
 func (c *call) expect(data []byte) {

@@ -23,3 +23,17 @@ func CopyAround(dst, src []byte) {
 	copyLinesAround(&dst[head], &src[head], tail-head)
 	copy(dst[tail:], src[tail:])
 }
+
+// CopyIn is copy from a buffer that another core has written, and that does not overlap dst. It asks for src's lines
+// further ahead than the CPU would. Callers pass pieces of bounded size.
+func CopyIn(dst, src []byte) {
+	const worthwhile = 16 << 10
+	done := 0
+	if n := min(len(dst), len(src)); n >= worthwhile && canReadAhead() {
+		done = n&^(Line-1) - lookAhead // what lies beyond the end may be the other core's to write
+		copyLinesAhead(&dst[0], &src[0], done)
+	}
+	copy(dst[done:], src[done:])
+}
+
+const lookAhead = 4096

@@ -12,3 +12,11 @@ func own(data *byte, n int)
 //
 //go:noescape
 func copyLinesAround(dst, src *byte, n int)
+
+// The gain needs a whole line in one register. CPUs before VBMI2 lower their clock for that.
+func canReadAhead() bool { return cpu.X86.HasAVX512VBMI2 }
+
+// copyLinesAhead copies n bytes, a positive multiple of Line, and asks for lookAhead more.
+//
+//go:noescape
+func copyLinesAhead(dst, src *byte, n int)

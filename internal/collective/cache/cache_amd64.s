@@ -1,3 +1,4 @@
+#include "go_asm.h"
 #include "textflag.h"
 
 // func own(data *byte, n int)
@@ -30,5 +31,22 @@ line:
 	SUBQ     $64, CX
 	JG       line
 	SFENCE // or a later store, such as the one that publishes a frame, could overtake these
+	VZEROUPPER
+	RET
+
+// func copyLinesAhead(dst, src *byte, n int)
+TEXT ·copyLinesAhead(SB), NOSPLIT, $0-24
+	MOVQ dst+0(FP), DI
+	MOVQ src+8(FP), SI
+	MOVQ n+16(FP), CX
+
+line:
+	PREFETCHT1 const_lookAhead(SI)
+	VMOVDQU64  (SI), Z0
+	VMOVDQU64  Z0, (DI)
+	ADDQ       $64, SI
+	ADDQ       $64, DI
+	SUBQ       $64, CX
+	JG         line
 	VZEROUPPER
 	RET

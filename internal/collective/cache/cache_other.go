@@ -8,3 +8,7 @@ func CanBypass() bool { return false }
 func own(*byte, int) {}
 
 func copyLinesAround(_, _ *byte, _ int) { panic("cache: this CPU's cannot be bypassed") }
+
+func canReadAhead() bool { return false }
+
+func copyLinesAhead(_, _ *byte, _ int) { panic("cache: this CPU cannot read ahead") }

@@ -22,3 +22,17 @@ func TestCopyAroundIsCopyAtAnyAlignmentAndLength(t *testing.T) {
 		}
 	}
 }
+
+func TestCopyInIsCopy(t *testing.T) {
+	r, source := rand.New(rand.NewPCG(1, 1)), make([]byte, 16*lookAhead)
+	_, _ = rand.NewChaCha8([32]byte{}).Read(source)
+	for range 200 {
+		got, want := make([]byte, len(source)), make([]byte, len(source))
+		offset, room, src := r.IntN(Line), r.IntN(15*lookAhead), source[r.IntN(Line):][:r.IntN(15*lookAhead)]
+		CopyIn(got[offset:][:room], src)
+		copy(want[offset:][:room], src)
+		if !bytes.Equal(got, want) {
+			t.Fatalf("%d bytes were copied wrongly into %d at offset %d", len(src), room, offset)
+		}
+	}
+}

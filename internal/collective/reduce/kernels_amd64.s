@@ -3,7 +3,7 @@
 #include "textflag.h"
 
 // func avx2SumUint8(dst *byte, a *byte, b *byte, n int)
-// Requires: AVX, AVX2
+// Requires: AVX, AVX2, MMX+
 TEXT ·avx2SumUint8(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), AX
 	MOVQ a+8(FP), CX
@@ -12,9 +12,18 @@ TEXT ·avx2SumUint8(SB), NOSPLIT, $0-32
 	XORQ SI, SI
 
 by4:
-	LEAQ    128(SI), DI
-	CMPQ    DI, BX
-	JA      after4
+	LEAQ       128(SI), DI
+	CMPQ       DI, BX
+	JA         after4
+	LEAQ       3072(DI), R8
+	CMPQ       R8, BX
+	JA         fetched
+	PREFETCHT1 3072(CX)(SI*1)
+	PREFETCHT1 3136(CX)(SI*1)
+	PREFETCHT1 3072(DX)(SI*1)
+	PREFETCHT1 3136(DX)(SI*1)
+
+fetched:
 	VMOVUPS (CX)(SI*1), Y0
 	VMOVUPS (DX)(SI*1), Y1
 	VPADDB  Y1, Y0, Y0
@@ -51,7 +60,7 @@ after1:
 	RET
 
 // func avx2MinUint8(dst *byte, a *byte, b *byte, n int)
-// Requires: AVX, AVX2
+// Requires: AVX, AVX2, MMX+
 TEXT ·avx2MinUint8(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), AX
 	MOVQ a+8(FP), CX
@@ -60,9 +69,18 @@ TEXT ·avx2MinUint8(SB), NOSPLIT, $0-32
 	XORQ SI, SI
 
 by4:
-	LEAQ    128(SI), DI
-	CMPQ    DI, BX
-	JA      after4
+	LEAQ       128(SI), DI
+	CMPQ       DI, BX
+	JA         after4
+	LEAQ       3072(DI), R8
+	CMPQ       R8, BX
+	JA         fetched
+	PREFETCHT1 3072(CX)(SI*1)
+	PREFETCHT1 3136(CX)(SI*1)
+	PREFETCHT1 3072(DX)(SI*1)
+	PREFETCHT1 3136(DX)(SI*1)
+
+fetched:
 	VMOVUPS (CX)(SI*1), Y0
 	VMOVUPS (DX)(SI*1), Y1
 	VPMINUB Y1, Y0, Y0
@@ -99,7 +117,7 @@ after1:
 	RET
 
 // func avx2MaxUint8(dst *byte, a *byte, b *byte, n int)
-// Requires: AVX, AVX2
+// Requires: AVX, AVX2, MMX+
 TEXT ·avx2MaxUint8(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), AX
 	MOVQ a+8(FP), CX
@@ -108,9 +126,18 @@ TEXT ·avx2MaxUint8(SB), NOSPLIT, $0-32
 	XORQ SI, SI
 
 by4:
-	LEAQ    128(SI), DI
-	CMPQ    DI, BX
-	JA      after4
+	LEAQ       128(SI), DI
+	CMPQ       DI, BX
+	JA         after4
+	LEAQ       3072(DI), R8
+	CMPQ       R8, BX
+	JA         fetched
+	PREFETCHT1 3072(CX)(SI*1)
+	PREFETCHT1 3136(CX)(SI*1)
+	PREFETCHT1 3072(DX)(SI*1)
+	PREFETCHT1 3136(DX)(SI*1)
+
+fetched:
 	VMOVUPS (CX)(SI*1), Y0
 	VMOVUPS (DX)(SI*1), Y1
 	VPMAXUB Y1, Y0, Y0
@@ -147,7 +174,7 @@ after1:
 	RET
 
 // func avx2SumInt8(dst *byte, a *byte, b *byte, n int)
-// Requires: AVX, AVX2
+// Requires: AVX, AVX2, MMX+
 TEXT ·avx2SumInt8(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), AX
 	MOVQ a+8(FP), CX
@@ -156,9 +183,18 @@ TEXT ·avx2SumInt8(SB), NOSPLIT, $0-32
 	XORQ SI, SI
 
 by4:
-	LEAQ    128(SI), DI
-	CMPQ    DI, BX
-	JA      after4
+	LEAQ       128(SI), DI
+	CMPQ       DI, BX
+	JA         after4
+	LEAQ       3072(DI), R8
+	CMPQ       R8, BX
+	JA         fetched
+	PREFETCHT1 3072(CX)(SI*1)
+	PREFETCHT1 3136(CX)(SI*1)
+	PREFETCHT1 3072(DX)(SI*1)
+	PREFETCHT1 3136(DX)(SI*1)
+
+fetched:
 	VMOVUPS (CX)(SI*1), Y0
 	VMOVUPS (DX)(SI*1), Y1
 	VPADDB  Y1, Y0, Y0
@@ -195,7 +231,7 @@ after1:
 	RET
 
 // func avx2MinInt8(dst *byte, a *byte, b *byte, n int)
-// Requires: AVX, AVX2
+// Requires: AVX, AVX2, MMX+
 TEXT ·avx2MinInt8(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), AX
 	MOVQ a+8(FP), CX
@@ -204,9 +240,18 @@ TEXT ·avx2MinInt8(SB), NOSPLIT, $0-32
 	XORQ SI, SI
 
 by4:
-	LEAQ    128(SI), DI
-	CMPQ    DI, BX
-	JA      after4
+	LEAQ       128(SI), DI
+	CMPQ       DI, BX
+	JA         after4
+	LEAQ       3072(DI), R8
+	CMPQ       R8, BX
+	JA         fetched
+	PREFETCHT1 3072(CX)(SI*1)
+	PREFETCHT1 3136(CX)(SI*1)
+	PREFETCHT1 3072(DX)(SI*1)
+	PREFETCHT1 3136(DX)(SI*1)
+
+fetched:
 	VMOVUPS (CX)(SI*1), Y0
 	VMOVUPS (DX)(SI*1), Y1
 	VPMINSB Y1, Y0, Y0
@@ -243,7 +288,7 @@ after1:
 	RET
 
 // func avx2MaxInt8(dst *byte, a *byte, b *byte, n int)
-// Requires: AVX, AVX2
+// Requires: AVX, AVX2, MMX+
 TEXT ·avx2MaxInt8(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), AX
 	MOVQ a+8(FP), CX
@@ -252,9 +297,18 @@ TEXT ·avx2MaxInt8(SB), NOSPLIT, $0-32
 	XORQ SI, SI
 
 by4:
-	LEAQ    128(SI), DI
-	CMPQ    DI, BX
-	JA      after4
+	LEAQ       128(SI), DI
+	CMPQ       DI, BX
+	JA         after4
+	LEAQ       3072(DI), R8
+	CMPQ       R8, BX
+	JA         fetched
+	PREFETCHT1 3072(CX)(SI*1)
+	PREFETCHT1 3136(CX)(SI*1)
+	PREFETCHT1 3072(DX)(SI*1)
+	PREFETCHT1 3136(DX)(SI*1)
+
+fetched:
 	VMOVUPS (CX)(SI*1), Y0
 	VMOVUPS (DX)(SI*1), Y1
 	VPMAXSB Y1, Y0, Y0
@@ -291,7 +345,7 @@ after1:
 	RET
 
 // func avx2SumUint16(dst *byte, a *byte, b *byte, n int)
-// Requires: AVX, AVX2
+// Requires: AVX, AVX2, MMX+
 TEXT ·avx2SumUint16(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), AX
 	MOVQ a+8(FP), CX
@@ -300,9 +354,18 @@ TEXT ·avx2SumUint16(SB), NOSPLIT, $0-32
 	XORQ SI, SI
 
 by4:
-	LEAQ    128(SI), DI
-	CMPQ    DI, BX
-	JA      after4
+	LEAQ       128(SI), DI
+	CMPQ       DI, BX
+	JA         after4
+	LEAQ       3072(DI), R8
+	CMPQ       R8, BX
+	JA         fetched
+	PREFETCHT1 3072(CX)(SI*1)
+	PREFETCHT1 3136(CX)(SI*1)
+	PREFETCHT1 3072(DX)(SI*1)
+	PREFETCHT1 3136(DX)(SI*1)
+
+fetched:
 	VMOVUPS (CX)(SI*1), Y0
 	VMOVUPS (DX)(SI*1), Y1
 	VPADDW  Y1, Y0, Y0
@@ -339,7 +402,7 @@ after1:
 	RET
 
 // func avx2ProductUint16(dst *byte, a *byte, b *byte, n int)
-// Requires: AVX, AVX2
+// Requires: AVX, AVX2, MMX+
 TEXT ·avx2ProductUint16(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), AX
 	MOVQ a+8(FP), CX
@@ -348,9 +411,18 @@ TEXT ·avx2ProductUint16(SB), NOSPLIT, $0-32
 	XORQ SI, SI
 
 by4:
-	LEAQ    128(SI), DI
-	CMPQ    DI, BX
-	JA      after4
+	LEAQ       128(SI), DI
+	CMPQ       DI, BX
+	JA         after4
+	LEAQ       3072(DI), R8
+	CMPQ       R8, BX
+	JA         fetched
+	PREFETCHT1 3072(CX)(SI*1)
+	PREFETCHT1 3136(CX)(SI*1)
+	PREFETCHT1 3072(DX)(SI*1)
+	PREFETCHT1 3136(DX)(SI*1)
+
+fetched:
 	VMOVUPS (CX)(SI*1), Y0
 	VMOVUPS (DX)(SI*1), Y1
 	VPMULLW Y1, Y0, Y0
@@ -387,7 +459,7 @@ after1:
 	RET
 
 // func avx2MinUint16(dst *byte, a *byte, b *byte, n int)
-// Requires: AVX, AVX2
+// Requires: AVX, AVX2, MMX+
 TEXT ·avx2MinUint16(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), AX
 	MOVQ a+8(FP), CX
@@ -396,9 +468,18 @@ TEXT ·avx2MinUint16(SB), NOSPLIT, $0-32
 	XORQ SI, SI
 
 by4:
-	LEAQ    128(SI), DI
-	CMPQ    DI, BX
-	JA      after4
+	LEAQ       128(SI), DI
+	CMPQ       DI, BX
+	JA         after4
+	LEAQ       3072(DI), R8
+	CMPQ       R8, BX
+	JA         fetched
+	PREFETCHT1 3072(CX)(SI*1)
+	PREFETCHT1 3136(CX)(SI*1)
+	PREFETCHT1 3072(DX)(SI*1)
+	PREFETCHT1 3136(DX)(SI*1)
+
+fetched:
 	VMOVUPS (CX)(SI*1), Y0
 	VMOVUPS (DX)(SI*1), Y1
 	VPMINUW Y1, Y0, Y0
@@ -435,7 +516,7 @@ after1:
 	RET
 
 // func avx2MaxUint16(dst *byte, a *byte, b *byte, n int)
-// Requires: AVX, AVX2
+// Requires: AVX, AVX2, MMX+
 TEXT ·avx2MaxUint16(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), AX
 	MOVQ a+8(FP), CX
@@ -444,9 +525,18 @@ TEXT ·avx2MaxUint16(SB), NOSPLIT, $0-32
 	XORQ SI, SI
 
 by4:
-	LEAQ    128(SI), DI
-	CMPQ    DI, BX
-	JA      after4
+	LEAQ       128(SI), DI
+	CMPQ       DI, BX
+	JA         after4
+	LEAQ       3072(DI), R8
+	CMPQ       R8, BX
+	JA         fetched
+	PREFETCHT1 3072(CX)(SI*1)
+	PREFETCHT1 3136(CX)(SI*1)
+	PREFETCHT1 3072(DX)(SI*1)
+	PREFETCHT1 3136(DX)(SI*1)
+
+fetched:
 	VMOVUPS (CX)(SI*1), Y0
 	VMOVUPS (DX)(SI*1), Y1
 	VPMAXUW Y1, Y0, Y0
@@ -483,7 +573,7 @@ after1:
 	RET
 
 // func avx2SumInt16(dst *byte, a *byte, b *byte, n int)
-// Requires: AVX, AVX2
+// Requires: AVX, AVX2, MMX+
 TEXT ·avx2SumInt16(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), AX
 	MOVQ a+8(FP), CX
@@ -492,9 +582,18 @@ TEXT ·avx2SumInt16(SB), NOSPLIT, $0-32
 	XORQ SI, SI
 
 by4:
-	LEAQ    128(SI), DI
-	CMPQ    DI, BX
-	JA      after4
+	LEAQ       128(SI), DI
+	CMPQ       DI, BX
+	JA         after4
+	LEAQ       3072(DI), R8
+	CMPQ       R8, BX
+	JA         fetched
+	PREFETCHT1 3072(CX)(SI*1)
+	PREFETCHT1 3136(CX)(SI*1)
+	PREFETCHT1 3072(DX)(SI*1)
+	PREFETCHT1 3136(DX)(SI*1)
+
+fetched:
 	VMOVUPS (CX)(SI*1), Y0
 	VMOVUPS (DX)(SI*1), Y1
 	VPADDW  Y1, Y0, Y0
@@ -531,7 +630,7 @@ after1:
 	RET
 
 // func avx2ProductInt16(dst *byte, a *byte, b *byte, n int)
-// Requires: AVX, AVX2
+// Requires: AVX, AVX2, MMX+
 TEXT ·avx2ProductInt16(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), AX
 	MOVQ a+8(FP), CX
@@ -540,9 +639,18 @@ TEXT ·avx2ProductInt16(SB), NOSPLIT, $0-32
 	XORQ SI, SI
 
 by4:
-	LEAQ    128(SI), DI
-	CMPQ    DI, BX
-	JA      after4
+	LEAQ       128(SI), DI
+	CMPQ       DI, BX
+	JA         after4
+	LEAQ       3072(DI), R8
+	CMPQ       R8, BX
+	JA         fetched
+	PREFETCHT1 3072(CX)(SI*1)
+	PREFETCHT1 3136(CX)(SI*1)
+	PREFETCHT1 3072(DX)(SI*1)
+	PREFETCHT1 3136(DX)(SI*1)
+
+fetched:
 	VMOVUPS (CX)(SI*1), Y0
 	VMOVUPS (DX)(SI*1), Y1
 	VPMULLW Y1, Y0, Y0
@@ -579,7 +687,7 @@ after1:
 	RET
 
 // func avx2MinInt16(dst *byte, a *byte, b *byte, n int)
-// Requires: AVX, AVX2
+// Requires: AVX, AVX2, MMX+
 TEXT ·avx2MinInt16(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), AX
 	MOVQ a+8(FP), CX
@@ -588,9 +696,18 @@ TEXT ·avx2MinInt16(SB), NOSPLIT, $0-32
 	XORQ SI, SI
 
 by4:
-	LEAQ    128(SI), DI
-	CMPQ    DI, BX
-	JA      after4
+	LEAQ       128(SI), DI
+	CMPQ       DI, BX
+	JA         after4
+	LEAQ       3072(DI), R8
+	CMPQ       R8, BX
+	JA         fetched
+	PREFETCHT1 3072(CX)(SI*1)
+	PREFETCHT1 3136(CX)(SI*1)
+	PREFETCHT1 3072(DX)(SI*1)
+	PREFETCHT1 3136(DX)(SI*1)
+
+fetched:
 	VMOVUPS (CX)(SI*1), Y0
 	VMOVUPS (DX)(SI*1), Y1
 	VPMINSW Y1, Y0, Y0
@@ -627,7 +744,7 @@ after1:
 	RET
 
 // func avx2MaxInt16(dst *byte, a *byte, b *byte, n int)
-// Requires: AVX, AVX2
+// Requires: AVX, AVX2, MMX+
 TEXT ·avx2MaxInt16(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), AX
 	MOVQ a+8(FP), CX
@@ -636,9 +753,18 @@ TEXT ·avx2MaxInt16(SB), NOSPLIT, $0-32
 	XORQ SI, SI
 
 by4:
-	LEAQ    128(SI), DI
-	CMPQ    DI, BX
-	JA      after4
+	LEAQ       128(SI), DI
+	CMPQ       DI, BX
+	JA         after4
+	LEAQ       3072(DI), R8
+	CMPQ       R8, BX
+	JA         fetched
+	PREFETCHT1 3072(CX)(SI*1)
+	PREFETCHT1 3136(CX)(SI*1)
+	PREFETCHT1 3072(DX)(SI*1)
+	PREFETCHT1 3136(DX)(SI*1)
+
+fetched:
 	VMOVUPS (CX)(SI*1), Y0
 	VMOVUPS (DX)(SI*1), Y1
 	VPMAXSW Y1, Y0, Y0
@@ -675,7 +801,7 @@ after1:
 	RET
 
 // func avx2SumUint32(dst *byte, a *byte, b *byte, n int)
-// Requires: AVX, AVX2
+// Requires: AVX, AVX2, MMX+
 TEXT ·avx2SumUint32(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), AX
 	MOVQ a+8(FP), CX
@@ -684,9 +810,18 @@ TEXT ·avx2SumUint32(SB), NOSPLIT, $0-32
 	XORQ SI, SI
 
 by4:
-	LEAQ    128(SI), DI
-	CMPQ    DI, BX
-	JA      after4
+	LEAQ       128(SI), DI
+	CMPQ       DI, BX
+	JA         after4
+	LEAQ       3072(DI), R8
+	CMPQ       R8, BX
+	JA         fetched
+	PREFETCHT1 3072(CX)(SI*1)
+	PREFETCHT1 3136(CX)(SI*1)
+	PREFETCHT1 3072(DX)(SI*1)
+	PREFETCHT1 3136(DX)(SI*1)
+
+fetched:
 	VMOVUPS (CX)(SI*1), Y0
 	VMOVUPS (DX)(SI*1), Y1
 	VPADDD  Y1, Y0, Y0
@@ -723,7 +858,7 @@ after1:
 	RET
 
 // func avx2ProductUint32(dst *byte, a *byte, b *byte, n int)
-// Requires: AVX, AVX2
+// Requires: AVX, AVX2, MMX+
 TEXT ·avx2ProductUint32(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), AX
 	MOVQ a+8(FP), CX
@@ -732,9 +867,18 @@ TEXT ·avx2ProductUint32(SB), NOSPLIT, $0-32
 	XORQ SI, SI
 
 by4:
-	LEAQ    128(SI), DI
-	CMPQ    DI, BX
-	JA      after4
+	LEAQ       128(SI), DI
+	CMPQ       DI, BX
+	JA         after4
+	LEAQ       3072(DI), R8
+	CMPQ       R8, BX
+	JA         fetched
+	PREFETCHT1 3072(CX)(SI*1)
+	PREFETCHT1 3136(CX)(SI*1)
+	PREFETCHT1 3072(DX)(SI*1)
+	PREFETCHT1 3136(DX)(SI*1)
+
+fetched:
 	VMOVUPS (CX)(SI*1), Y0
 	VMOVUPS (DX)(SI*1), Y1
 	VPMULLD Y1, Y0, Y0
@@ -771,7 +915,7 @@ after1:
 	RET
 
 // func avx2MinUint32(dst *byte, a *byte, b *byte, n int)
-// Requires: AVX, AVX2
+// Requires: AVX, AVX2, MMX+
 TEXT ·avx2MinUint32(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), AX
 	MOVQ a+8(FP), CX
@@ -780,9 +924,18 @@ TEXT ·avx2MinUint32(SB), NOSPLIT, $0-32
 	XORQ SI, SI
 
 by4:
-	LEAQ    128(SI), DI
-	CMPQ    DI, BX
-	JA      after4
+	LEAQ       128(SI), DI
+	CMPQ       DI, BX
+	JA         after4
+	LEAQ       3072(DI), R8
+	CMPQ       R8, BX
+	JA         fetched
+	PREFETCHT1 3072(CX)(SI*1)
+	PREFETCHT1 3136(CX)(SI*1)
+	PREFETCHT1 3072(DX)(SI*1)
+	PREFETCHT1 3136(DX)(SI*1)
+
+fetched:
 	VMOVUPS (CX)(SI*1), Y0
 	VMOVUPS (DX)(SI*1), Y1
 	VPMINUD Y1, Y0, Y0
@@ -819,7 +972,7 @@ after1:
 	RET
 
 // func avx2MaxUint32(dst *byte, a *byte, b *byte, n int)
-// Requires: AVX, AVX2
+// Requires: AVX, AVX2, MMX+
 TEXT ·avx2MaxUint32(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), AX
 	MOVQ a+8(FP), CX
@@ -828,9 +981,18 @@ TEXT ·avx2MaxUint32(SB), NOSPLIT, $0-32
 	XORQ SI, SI
 
 by4:
-	LEAQ    128(SI), DI
-	CMPQ    DI, BX
-	JA      after4
+	LEAQ       128(SI), DI
+	CMPQ       DI, BX
+	JA         after4
+	LEAQ       3072(DI), R8
+	CMPQ       R8, BX
+	JA         fetched
+	PREFETCHT1 3072(CX)(SI*1)
+	PREFETCHT1 3136(CX)(SI*1)
+	PREFETCHT1 3072(DX)(SI*1)
+	PREFETCHT1 3136(DX)(SI*1)
+
+fetched:
 	VMOVUPS (CX)(SI*1), Y0
 	VMOVUPS (DX)(SI*1), Y1
 	VPMAXUD Y1, Y0, Y0
@@ -867,7 +1029,7 @@ after1:
 	RET
 
 // func avx2SumInt32(dst *byte, a *byte, b *byte, n int)
-// Requires: AVX, AVX2
+// Requires: AVX, AVX2, MMX+
 TEXT ·avx2SumInt32(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), AX
 	MOVQ a+8(FP), CX
@@ -876,9 +1038,18 @@ TEXT ·avx2SumInt32(SB), NOSPLIT, $0-32
 	XORQ SI, SI
 
 by4:
-	LEAQ    128(SI), DI
-	CMPQ    DI, BX
-	JA      after4
+	LEAQ       128(SI), DI
+	CMPQ       DI, BX
+	JA         after4
+	LEAQ       3072(DI), R8
+	CMPQ       R8, BX
+	JA         fetched
+	PREFETCHT1 3072(CX)(SI*1)
+	PREFETCHT1 3136(CX)(SI*1)
+	PREFETCHT1 3072(DX)(SI*1)
+	PREFETCHT1 3136(DX)(SI*1)
+
+fetched:
 	VMOVUPS (CX)(SI*1), Y0
 	VMOVUPS (DX)(SI*1), Y1
 	VPADDD  Y1, Y0, Y0
@@ -915,7 +1086,7 @@ after1:
 	RET
 
 // func avx2ProductInt32(dst *byte, a *byte, b *byte, n int)
-// Requires: AVX, AVX2
+// Requires: AVX, AVX2, MMX+
 TEXT ·avx2ProductInt32(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), AX
 	MOVQ a+8(FP), CX
@@ -924,9 +1095,18 @@ TEXT ·avx2ProductInt32(SB), NOSPLIT, $0-32
 	XORQ SI, SI
 
 by4:
-	LEAQ    128(SI), DI
-	CMPQ    DI, BX
-	JA      after4
+	LEAQ       128(SI), DI
+	CMPQ       DI, BX
+	JA         after4
+	LEAQ       3072(DI), R8
+	CMPQ       R8, BX
+	JA         fetched
+	PREFETCHT1 3072(CX)(SI*1)
+	PREFETCHT1 3136(CX)(SI*1)
+	PREFETCHT1 3072(DX)(SI*1)
+	PREFETCHT1 3136(DX)(SI*1)
+
+fetched:
 	VMOVUPS (CX)(SI*1), Y0
 	VMOVUPS (DX)(SI*1), Y1
 	VPMULLD Y1, Y0, Y0
@@ -963,7 +1143,7 @@ after1:
 	RET
 
 // func avx2MinInt32(dst *byte, a *byte, b *byte, n int)
-// Requires: AVX, AVX2
+// Requires: AVX, AVX2, MMX+
 TEXT ·avx2MinInt32(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), AX
 	MOVQ a+8(FP), CX
@@ -972,9 +1152,18 @@ TEXT ·avx2MinInt32(SB), NOSPLIT, $0-32
 	XORQ SI, SI
 
 by4:
-	LEAQ    128(SI), DI
-	CMPQ    DI, BX
-	JA      after4
+	LEAQ       128(SI), DI
+	CMPQ       DI, BX
+	JA         after4
+	LEAQ       3072(DI), R8
+	CMPQ       R8, BX
+	JA         fetched
+	PREFETCHT1 3072(CX)(SI*1)
+	PREFETCHT1 3136(CX)(SI*1)
+	PREFETCHT1 3072(DX)(SI*1)
+	PREFETCHT1 3136(DX)(SI*1)
+
+fetched:
 	VMOVUPS (CX)(SI*1), Y0
 	VMOVUPS (DX)(SI*1), Y1
 	VPMINSD Y1, Y0, Y0
@@ -1011,7 +1200,7 @@ after1:
 	RET
 
 // func avx2MaxInt32(dst *byte, a *byte, b *byte, n int)
-// Requires: AVX, AVX2
+// Requires: AVX, AVX2, MMX+
 TEXT ·avx2MaxInt32(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), AX
 	MOVQ a+8(FP), CX
@@ -1020,9 +1209,18 @@ TEXT ·avx2MaxInt32(SB), NOSPLIT, $0-32
 	XORQ SI, SI
 
 by4:
-	LEAQ    128(SI), DI
-	CMPQ    DI, BX
-	JA      after4
+	LEAQ       128(SI), DI
+	CMPQ       DI, BX
+	JA         after4
+	LEAQ       3072(DI), R8
+	CMPQ       R8, BX
+	JA         fetched
+	PREFETCHT1 3072(CX)(SI*1)
+	PREFETCHT1 3136(CX)(SI*1)
+	PREFETCHT1 3072(DX)(SI*1)
+	PREFETCHT1 3136(DX)(SI*1)
+
+fetched:
 	VMOVUPS (CX)(SI*1), Y0
 	VMOVUPS (DX)(SI*1), Y1
 	VPMAXSD Y1, Y0, Y0
@@ -1059,7 +1257,7 @@ after1:
 	RET
 
 // func avx2SumUint64(dst *byte, a *byte, b *byte, n int)
-// Requires: AVX, AVX2
+// Requires: AVX, AVX2, MMX+
 TEXT ·avx2SumUint64(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), AX
 	MOVQ a+8(FP), CX
@@ -1068,9 +1266,18 @@ TEXT ·avx2SumUint64(SB), NOSPLIT, $0-32
 	XORQ SI, SI
 
 by4:
-	LEAQ    128(SI), DI
-	CMPQ    DI, BX
-	JA      after4
+	LEAQ       128(SI), DI
+	CMPQ       DI, BX
+	JA         after4
+	LEAQ       3072(DI), R8
+	CMPQ       R8, BX
+	JA         fetched
+	PREFETCHT1 3072(CX)(SI*1)
+	PREFETCHT1 3136(CX)(SI*1)
+	PREFETCHT1 3072(DX)(SI*1)
+	PREFETCHT1 3136(DX)(SI*1)
+
+fetched:
 	VMOVUPS (CX)(SI*1), Y0
 	VMOVUPS (DX)(SI*1), Y1
 	VPADDQ  Y1, Y0, Y0
@@ -1107,7 +1314,7 @@ after1:
 	RET
 
 // func avx2SumInt64(dst *byte, a *byte, b *byte, n int)
-// Requires: AVX, AVX2
+// Requires: AVX, AVX2, MMX+
 TEXT ·avx2SumInt64(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), AX
 	MOVQ a+8(FP), CX
@@ -1116,9 +1323,18 @@ TEXT ·avx2SumInt64(SB), NOSPLIT, $0-32
 	XORQ SI, SI
 
 by4:
-	LEAQ    128(SI), DI
-	CMPQ    DI, BX
-	JA      after4
+	LEAQ       128(SI), DI
+	CMPQ       DI, BX
+	JA         after4
+	LEAQ       3072(DI), R8
+	CMPQ       R8, BX
+	JA         fetched
+	PREFETCHT1 3072(CX)(SI*1)
+	PREFETCHT1 3136(CX)(SI*1)
+	PREFETCHT1 3072(DX)(SI*1)
+	PREFETCHT1 3136(DX)(SI*1)
+
+fetched:
 	VMOVUPS (CX)(SI*1), Y0
 	VMOVUPS (DX)(SI*1), Y1
 	VPADDQ  Y1, Y0, Y0
@@ -1155,7 +1371,7 @@ after1:
 	RET
 
 // func avx2SumFloat16(dst *byte, a *byte, b *byte, n int)
-// Requires: AVX, F16C
+// Requires: AVX, F16C, MMX+
 TEXT ·avx2SumFloat16(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), AX
 	MOVQ a+8(FP), CX
@@ -1164,9 +1380,16 @@ TEXT ·avx2SumFloat16(SB), NOSPLIT, $0-32
 	XORQ SI, SI
 
 by4:
-	LEAQ      64(SI), DI
-	CMPQ      DI, BX
-	JA        after4
+	LEAQ       64(SI), DI
+	CMPQ       DI, BX
+	JA         after4
+	LEAQ       3072(DI), R8
+	CMPQ       R8, BX
+	JA         fetched
+	PREFETCHT1 3072(CX)(SI*1)
+	PREFETCHT1 3072(DX)(SI*1)
+
+fetched:
 	VCVTPH2PS (CX)(SI*1), Y0
 	VCVTPH2PS (DX)(SI*1), Y1
 	VADDPS    Y1, Y0, Y0
@@ -1203,7 +1426,7 @@ after1:
 	RET
 
 // func avx2ProductFloat16(dst *byte, a *byte, b *byte, n int)
-// Requires: AVX, F16C
+// Requires: AVX, F16C, MMX+
 TEXT ·avx2ProductFloat16(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), AX
 	MOVQ a+8(FP), CX
@@ -1212,9 +1435,16 @@ TEXT ·avx2ProductFloat16(SB), NOSPLIT, $0-32
 	XORQ SI, SI
 
 by4:
-	LEAQ      64(SI), DI
-	CMPQ      DI, BX
-	JA        after4
+	LEAQ       64(SI), DI
+	CMPQ       DI, BX
+	JA         after4
+	LEAQ       3072(DI), R8
+	CMPQ       R8, BX
+	JA         fetched
+	PREFETCHT1 3072(CX)(SI*1)
+	PREFETCHT1 3072(DX)(SI*1)
+
+fetched:
 	VCVTPH2PS (CX)(SI*1), Y0
 	VCVTPH2PS (DX)(SI*1), Y1
 	VMULPS    Y1, Y0, Y0
@@ -1251,7 +1481,7 @@ after1:
 	RET
 
 // func avx2MinFloat16(dst *byte, a *byte, b *byte, n int)
-// Requires: AVX, AVX2, F16C
+// Requires: AVX, AVX2, F16C, MMX+
 TEXT ·avx2MinFloat16(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), AX
 	MOVQ a+8(FP), CX
@@ -1260,9 +1490,16 @@ TEXT ·avx2MinFloat16(SB), NOSPLIT, $0-32
 	XORQ SI, SI
 
 by4:
-	LEAQ      64(SI), DI
-	CMPQ      DI, BX
-	JA        after4
+	LEAQ       64(SI), DI
+	CMPQ       DI, BX
+	JA         after4
+	LEAQ       3072(DI), R8
+	CMPQ       R8, BX
+	JA         fetched
+	PREFETCHT1 3072(CX)(SI*1)
+	PREFETCHT1 3072(DX)(SI*1)
+
+fetched:
 	VCVTPH2PS (CX)(SI*1), Y0
 	VCVTPH2PS (DX)(SI*1), Y1
 	VMINPS    Y0, Y1, Y2
@@ -1309,7 +1546,7 @@ after1:
 	RET
 
 // func avx2MaxFloat16(dst *byte, a *byte, b *byte, n int)
-// Requires: AVX, AVX2, F16C
+// Requires: AVX, AVX2, F16C, MMX+
 TEXT ·avx2MaxFloat16(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), AX
 	MOVQ a+8(FP), CX
@@ -1318,9 +1555,16 @@ TEXT ·avx2MaxFloat16(SB), NOSPLIT, $0-32
 	XORQ SI, SI
 
 by4:
-	LEAQ      64(SI), DI
-	CMPQ      DI, BX
-	JA        after4
+	LEAQ       64(SI), DI
+	CMPQ       DI, BX
+	JA         after4
+	LEAQ       3072(DI), R8
+	CMPQ       R8, BX
+	JA         fetched
+	PREFETCHT1 3072(CX)(SI*1)
+	PREFETCHT1 3072(DX)(SI*1)
+
+fetched:
 	VCVTPH2PS (CX)(SI*1), Y0
 	VCVTPH2PS (DX)(SI*1), Y1
 	VCMPPS    $0x03, Y1, Y0, Y3
@@ -1465,7 +1709,7 @@ after1:
 	RET
 
 // func avx2SumBFloat16(dst *byte, a *byte, b *byte, n int)
-// Requires: AVX, AVX2
+// Requires: AVX, AVX2, MMX+
 TEXT ·avx2SumBFloat16(SB), NOSPLIT, $0-32
 	MOVQ         dst+0(FP), AX
 	MOVQ         a+8(FP), CX
@@ -1483,9 +1727,16 @@ TEXT ·avx2SumBFloat16(SB), NOSPLIT, $0-32
 	XORQ         SI, SI
 
 by4:
-	LEAQ         64(SI), DI
-	CMPQ         DI, BX
-	JA           after4
+	LEAQ       64(SI), DI
+	CMPQ       DI, BX
+	JA         after4
+	LEAQ       3072(DI), R8
+	CMPQ       R8, BX
+	JA         fetched
+	PREFETCHT1 3072(CX)(SI*1)
+	PREFETCHT1 3072(DX)(SI*1)
+
+fetched:
 	VPMOVZXWD    (CX)(SI*1), Y3
 	VPSLLD       $0x10, Y3, Y3
 	VPMOVZXWD    (DX)(SI*1), Y4
@@ -1577,7 +1828,7 @@ after1:
 	RET
 
 // func avx2ProductBFloat16(dst *byte, a *byte, b *byte, n int)
-// Requires: AVX, AVX2
+// Requires: AVX, AVX2, MMX+
 TEXT ·avx2ProductBFloat16(SB), NOSPLIT, $0-32
 	MOVQ         dst+0(FP), AX
 	MOVQ         a+8(FP), CX
@@ -1595,9 +1846,16 @@ TEXT ·avx2ProductBFloat16(SB), NOSPLIT, $0-32
 	XORQ         SI, SI
 
 by4:
-	LEAQ         64(SI), DI
-	CMPQ         DI, BX
-	JA           after4
+	LEAQ       64(SI), DI
+	CMPQ       DI, BX
+	JA         after4
+	LEAQ       3072(DI), R8
+	CMPQ       R8, BX
+	JA         fetched
+	PREFETCHT1 3072(CX)(SI*1)
+	PREFETCHT1 3072(DX)(SI*1)
+
+fetched:
 	VPMOVZXWD    (CX)(SI*1), Y3
 	VPSLLD       $0x10, Y3, Y3
 	VPMOVZXWD    (DX)(SI*1), Y4
@@ -1689,7 +1947,7 @@ after1:
 	RET
 
 // func avx2MinBFloat16(dst *byte, a *byte, b *byte, n int)
-// Requires: AVX, AVX2
+// Requires: AVX, AVX2, MMX+
 TEXT ·avx2MinBFloat16(SB), NOSPLIT, $0-32
 	MOVQ         dst+0(FP), AX
 	MOVQ         a+8(FP), CX
@@ -1707,9 +1965,16 @@ TEXT ·avx2MinBFloat16(SB), NOSPLIT, $0-32
 	XORQ         SI, SI
 
 by4:
-	LEAQ         64(SI), DI
-	CMPQ         DI, BX
-	JA           after4
+	LEAQ       64(SI), DI
+	CMPQ       DI, BX
+	JA         after4
+	LEAQ       3072(DI), R8
+	CMPQ       R8, BX
+	JA         fetched
+	PREFETCHT1 3072(CX)(SI*1)
+	PREFETCHT1 3072(DX)(SI*1)
+
+fetched:
 	VPMOVZXWD    (CX)(SI*1), Y3
 	VPSLLD       $0x10, Y3, Y3
 	VPMOVZXWD    (DX)(SI*1), Y4
@@ -1811,7 +2076,7 @@ after1:
 	RET
 
 // func avx2MaxBFloat16(dst *byte, a *byte, b *byte, n int)
-// Requires: AVX, AVX2
+// Requires: AVX, AVX2, MMX+
 TEXT ·avx2MaxBFloat16(SB), NOSPLIT, $0-32
 	MOVQ         dst+0(FP), AX
 	MOVQ         a+8(FP), CX
@@ -1829,9 +2094,16 @@ TEXT ·avx2MaxBFloat16(SB), NOSPLIT, $0-32
 	XORQ         SI, SI
 
 by4:
-	LEAQ         64(SI), DI
-	CMPQ         DI, BX
-	JA           after4
+	LEAQ       64(SI), DI
+	CMPQ       DI, BX
+	JA         after4
+	LEAQ       3072(DI), R8
+	CMPQ       R8, BX
+	JA         fetched
+	PREFETCHT1 3072(CX)(SI*1)
+	PREFETCHT1 3072(DX)(SI*1)
+
+fetched:
 	VPMOVZXWD    (CX)(SI*1), Y3
 	VPSLLD       $0x10, Y3, Y3
 	VPMOVZXWD    (DX)(SI*1), Y4
@@ -2149,7 +2421,7 @@ after1:
 	RET
 
 // func avx2SumFloat32(dst *byte, a *byte, b *byte, n int)
-// Requires: AVX
+// Requires: AVX, MMX+
 TEXT ·avx2SumFloat32(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), AX
 	MOVQ a+8(FP), CX
@@ -2158,9 +2430,18 @@ TEXT ·avx2SumFloat32(SB), NOSPLIT, $0-32
 	XORQ SI, SI
 
 by4:
-	LEAQ    128(SI), DI
-	CMPQ    DI, BX
-	JA      after4
+	LEAQ       128(SI), DI
+	CMPQ       DI, BX
+	JA         after4
+	LEAQ       3072(DI), R8
+	CMPQ       R8, BX
+	JA         fetched
+	PREFETCHT1 3072(CX)(SI*1)
+	PREFETCHT1 3136(CX)(SI*1)
+	PREFETCHT1 3072(DX)(SI*1)
+	PREFETCHT1 3136(DX)(SI*1)
+
+fetched:
 	VMOVUPS (CX)(SI*1), Y0
 	VMOVUPS (DX)(SI*1), Y1
 	VADDPS  Y1, Y0, Y0
@@ -2197,7 +2478,7 @@ after1:
 	RET
 
 // func avx2ProductFloat32(dst *byte, a *byte, b *byte, n int)
-// Requires: AVX
+// Requires: AVX, MMX+
 TEXT ·avx2ProductFloat32(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), AX
 	MOVQ a+8(FP), CX
@@ -2206,9 +2487,18 @@ TEXT ·avx2ProductFloat32(SB), NOSPLIT, $0-32
 	XORQ SI, SI
 
 by4:
-	LEAQ    128(SI), DI
-	CMPQ    DI, BX
-	JA      after4
+	LEAQ       128(SI), DI
+	CMPQ       DI, BX
+	JA         after4
+	LEAQ       3072(DI), R8
+	CMPQ       R8, BX
+	JA         fetched
+	PREFETCHT1 3072(CX)(SI*1)
+	PREFETCHT1 3136(CX)(SI*1)
+	PREFETCHT1 3072(DX)(SI*1)
+	PREFETCHT1 3136(DX)(SI*1)
+
+fetched:
 	VMOVUPS (CX)(SI*1), Y0
 	VMOVUPS (DX)(SI*1), Y1
 	VMULPS  Y1, Y0, Y0
@@ -2245,7 +2535,7 @@ after1:
 	RET
 
 // func avx2MinFloat32(dst *byte, a *byte, b *byte, n int)
-// Requires: AVX, AVX2
+// Requires: AVX, AVX2, MMX+
 TEXT ·avx2MinFloat32(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), AX
 	MOVQ a+8(FP), CX
@@ -2254,9 +2544,18 @@ TEXT ·avx2MinFloat32(SB), NOSPLIT, $0-32
 	XORQ SI, SI
 
 by4:
-	LEAQ    128(SI), DI
-	CMPQ    DI, BX
-	JA      after4
+	LEAQ       128(SI), DI
+	CMPQ       DI, BX
+	JA         after4
+	LEAQ       3072(DI), R8
+	CMPQ       R8, BX
+	JA         fetched
+	PREFETCHT1 3072(CX)(SI*1)
+	PREFETCHT1 3136(CX)(SI*1)
+	PREFETCHT1 3072(DX)(SI*1)
+	PREFETCHT1 3136(DX)(SI*1)
+
+fetched:
 	VMOVUPS (CX)(SI*1), Y0
 	VMOVUPS (DX)(SI*1), Y1
 	VMINPS  Y0, Y1, Y2
@@ -2303,7 +2602,7 @@ after1:
 	RET
 
 // func avx2MaxFloat32(dst *byte, a *byte, b *byte, n int)
-// Requires: AVX, AVX2
+// Requires: AVX, AVX2, MMX+
 TEXT ·avx2MaxFloat32(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), AX
 	MOVQ a+8(FP), CX
@@ -2312,9 +2611,18 @@ TEXT ·avx2MaxFloat32(SB), NOSPLIT, $0-32
 	XORQ SI, SI
 
 by4:
-	LEAQ    128(SI), DI
-	CMPQ    DI, BX
-	JA      after4
+	LEAQ       128(SI), DI
+	CMPQ       DI, BX
+	JA         after4
+	LEAQ       3072(DI), R8
+	CMPQ       R8, BX
+	JA         fetched
+	PREFETCHT1 3072(CX)(SI*1)
+	PREFETCHT1 3136(CX)(SI*1)
+	PREFETCHT1 3072(DX)(SI*1)
+	PREFETCHT1 3136(DX)(SI*1)
+
+fetched:
 	VMOVUPS (CX)(SI*1), Y0
 	VMOVUPS (DX)(SI*1), Y1
 	VCMPPS  $0x03, Y1, Y0, Y3
@@ -2459,7 +2767,7 @@ after1:
 	RET
 
 // func avx2SumFloat64(dst *byte, a *byte, b *byte, n int)
-// Requires: AVX
+// Requires: AVX, MMX+
 TEXT ·avx2SumFloat64(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), AX
 	MOVQ a+8(FP), CX
@@ -2468,9 +2776,18 @@ TEXT ·avx2SumFloat64(SB), NOSPLIT, $0-32
 	XORQ SI, SI
 
 by4:
-	LEAQ    128(SI), DI
-	CMPQ    DI, BX
-	JA      after4
+	LEAQ       128(SI), DI
+	CMPQ       DI, BX
+	JA         after4
+	LEAQ       3072(DI), R8
+	CMPQ       R8, BX
+	JA         fetched
+	PREFETCHT1 3072(CX)(SI*1)
+	PREFETCHT1 3136(CX)(SI*1)
+	PREFETCHT1 3072(DX)(SI*1)
+	PREFETCHT1 3136(DX)(SI*1)
+
+fetched:
 	VMOVUPS (CX)(SI*1), Y0
 	VMOVUPS (DX)(SI*1), Y1
 	VADDPD  Y1, Y0, Y0
@@ -2507,7 +2824,7 @@ after1:
 	RET
 
 // func avx2ProductFloat64(dst *byte, a *byte, b *byte, n int)
-// Requires: AVX
+// Requires: AVX, MMX+
 TEXT ·avx2ProductFloat64(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), AX
 	MOVQ a+8(FP), CX
@@ -2516,9 +2833,18 @@ TEXT ·avx2ProductFloat64(SB), NOSPLIT, $0-32
 	XORQ SI, SI
 
 by4:
-	LEAQ    128(SI), DI
-	CMPQ    DI, BX
-	JA      after4
+	LEAQ       128(SI), DI
+	CMPQ       DI, BX
+	JA         after4
+	LEAQ       3072(DI), R8
+	CMPQ       R8, BX
+	JA         fetched
+	PREFETCHT1 3072(CX)(SI*1)
+	PREFETCHT1 3136(CX)(SI*1)
+	PREFETCHT1 3072(DX)(SI*1)
+	PREFETCHT1 3136(DX)(SI*1)
+
+fetched:
 	VMOVUPS (CX)(SI*1), Y0
 	VMOVUPS (DX)(SI*1), Y1
 	VMULPD  Y1, Y0, Y0
@@ -2555,7 +2881,7 @@ after1:
 	RET
 
 // func avx2MinFloat64(dst *byte, a *byte, b *byte, n int)
-// Requires: AVX, AVX2
+// Requires: AVX, AVX2, MMX+
 TEXT ·avx2MinFloat64(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), AX
 	MOVQ a+8(FP), CX
@@ -2564,9 +2890,18 @@ TEXT ·avx2MinFloat64(SB), NOSPLIT, $0-32
 	XORQ SI, SI
 
 by4:
-	LEAQ    128(SI), DI
-	CMPQ    DI, BX
-	JA      after4
+	LEAQ       128(SI), DI
+	CMPQ       DI, BX
+	JA         after4
+	LEAQ       3072(DI), R8
+	CMPQ       R8, BX
+	JA         fetched
+	PREFETCHT1 3072(CX)(SI*1)
+	PREFETCHT1 3136(CX)(SI*1)
+	PREFETCHT1 3072(DX)(SI*1)
+	PREFETCHT1 3136(DX)(SI*1)
+
+fetched:
 	VMOVUPS (CX)(SI*1), Y0
 	VMOVUPS (DX)(SI*1), Y1
 	VMINPD  Y0, Y1, Y2
@@ -2613,7 +2948,7 @@ after1:
 	RET
 
 // func avx2MaxFloat64(dst *byte, a *byte, b *byte, n int)
-// Requires: AVX, AVX2
+// Requires: AVX, AVX2, MMX+
 TEXT ·avx2MaxFloat64(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), AX
 	MOVQ a+8(FP), CX
@@ -2622,9 +2957,18 @@ TEXT ·avx2MaxFloat64(SB), NOSPLIT, $0-32
 	XORQ SI, SI
 
 by4:
-	LEAQ    128(SI), DI
-	CMPQ    DI, BX
-	JA      after4
+	LEAQ       128(SI), DI
+	CMPQ       DI, BX
+	JA         after4
+	LEAQ       3072(DI), R8
+	CMPQ       R8, BX
+	JA         fetched
+	PREFETCHT1 3072(CX)(SI*1)
+	PREFETCHT1 3136(CX)(SI*1)
+	PREFETCHT1 3072(DX)(SI*1)
+	PREFETCHT1 3136(DX)(SI*1)
+
+fetched:
 	VMOVUPS (CX)(SI*1), Y0
 	VMOVUPS (DX)(SI*1), Y1
 	VCMPPD  $0x03, Y1, Y0, Y3
@@ -2767,7 +3111,7 @@ after1:
 	RET
 
 // func avx2Carries(data *byte, n int, mask uint64, addend uint64) uint64
-// Requires: AVX, AVX2
+// Requires: AVX, AVX2, MMX+
 TEXT ·avx2Carries(SB), NOSPLIT, $32-40
 	MOVQ         data+0(FP), AX
 	MOVL         $0x00000000, CX
@@ -2783,9 +3127,16 @@ TEXT ·avx2Carries(SB), NOSPLIT, $32-40
 	XORQ         DX, DX
 
 by4:
-	LEAQ   128(DX), BX
-	CMPQ   BX, CX
-	JA     after4
+	LEAQ       128(DX), BX
+	CMPQ       BX, CX
+	JA         after4
+	LEAQ       3072(BX), SI
+	CMPQ       SI, CX
+	JA         fetched
+	PREFETCHT1 3072(AX)(DX*1)
+	PREFETCHT1 3136(AX)(DX*1)
+
+fetched:
 	VPAND  (AX)(DX*1), Y1, Y3
 	VPADDQ Y2, Y3, Y3
 	VPOR   Y3, Y0, Y0
@@ -2823,7 +3174,7 @@ after1:
 	RET
 
 // func avx512SumUint8(dst *byte, a *byte, b *byte, n int)
-// Requires: AVX, AVX512BW, AVX512F
+// Requires: AVX, AVX512BW, AVX512F, MMX+
 TEXT ·avx512SumUint8(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), AX
 	MOVQ a+8(FP), CX
@@ -2832,9 +3183,22 @@ TEXT ·avx512SumUint8(SB), NOSPLIT, $0-32
 	XORQ SI, SI
 
 by4:
-	LEAQ    256(SI), DI
-	CMPQ    DI, BX
-	JA      after4
+	LEAQ       256(SI), DI
+	CMPQ       DI, BX
+	JA         after4
+	LEAQ       3072(DI), R8
+	CMPQ       R8, BX
+	JA         fetched
+	PREFETCHT1 3072(CX)(SI*1)
+	PREFETCHT1 3136(CX)(SI*1)
+	PREFETCHT1 3200(CX)(SI*1)
+	PREFETCHT1 3264(CX)(SI*1)
+	PREFETCHT1 3072(DX)(SI*1)
+	PREFETCHT1 3136(DX)(SI*1)
+	PREFETCHT1 3200(DX)(SI*1)
+	PREFETCHT1 3264(DX)(SI*1)
+
+fetched:
 	VMOVUPS (CX)(SI*1), Z0
 	VMOVUPS (DX)(SI*1), Z1
 	VPADDB  Z1, Z0, Z0
@@ -2871,7 +3235,7 @@ after1:
 	RET
 
 // func avx512MinUint8(dst *byte, a *byte, b *byte, n int)
-// Requires: AVX, AVX512BW, AVX512F
+// Requires: AVX, AVX512BW, AVX512F, MMX+
 TEXT ·avx512MinUint8(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), AX
 	MOVQ a+8(FP), CX
@@ -2880,9 +3244,22 @@ TEXT ·avx512MinUint8(SB), NOSPLIT, $0-32
 	XORQ SI, SI
 
 by4:
-	LEAQ    256(SI), DI
-	CMPQ    DI, BX
-	JA      after4
+	LEAQ       256(SI), DI
+	CMPQ       DI, BX
+	JA         after4
+	LEAQ       3072(DI), R8
+	CMPQ       R8, BX
+	JA         fetched
+	PREFETCHT1 3072(CX)(SI*1)
+	PREFETCHT1 3136(CX)(SI*1)
+	PREFETCHT1 3200(CX)(SI*1)
+	PREFETCHT1 3264(CX)(SI*1)
+	PREFETCHT1 3072(DX)(SI*1)
+	PREFETCHT1 3136(DX)(SI*1)
+	PREFETCHT1 3200(DX)(SI*1)
+	PREFETCHT1 3264(DX)(SI*1)
+
+fetched:
 	VMOVUPS (CX)(SI*1), Z0
 	VMOVUPS (DX)(SI*1), Z1
 	VPMINUB Z1, Z0, Z0
@@ -2919,7 +3296,7 @@ after1:
 	RET
 
 // func avx512MaxUint8(dst *byte, a *byte, b *byte, n int)
-// Requires: AVX, AVX512BW, AVX512F
+// Requires: AVX, AVX512BW, AVX512F, MMX+
 TEXT ·avx512MaxUint8(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), AX
 	MOVQ a+8(FP), CX
@@ -2928,9 +3305,22 @@ TEXT ·avx512MaxUint8(SB), NOSPLIT, $0-32
 	XORQ SI, SI
 
 by4:
-	LEAQ    256(SI), DI
-	CMPQ    DI, BX
-	JA      after4
+	LEAQ       256(SI), DI
+	CMPQ       DI, BX
+	JA         after4
+	LEAQ       3072(DI), R8
+	CMPQ       R8, BX
+	JA         fetched
+	PREFETCHT1 3072(CX)(SI*1)
+	PREFETCHT1 3136(CX)(SI*1)
+	PREFETCHT1 3200(CX)(SI*1)
+	PREFETCHT1 3264(CX)(SI*1)
+	PREFETCHT1 3072(DX)(SI*1)
+	PREFETCHT1 3136(DX)(SI*1)
+	PREFETCHT1 3200(DX)(SI*1)
+	PREFETCHT1 3264(DX)(SI*1)
+
+fetched:
 	VMOVUPS (CX)(SI*1), Z0
 	VMOVUPS (DX)(SI*1), Z1
 	VPMAXUB Z1, Z0, Z0
@@ -2967,7 +3357,7 @@ after1:
 	RET
 
 // func avx512SumInt8(dst *byte, a *byte, b *byte, n int)
-// Requires: AVX, AVX512BW, AVX512F
+// Requires: AVX, AVX512BW, AVX512F, MMX+
 TEXT ·avx512SumInt8(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), AX
 	MOVQ a+8(FP), CX
@@ -2976,9 +3366,22 @@ TEXT ·avx512SumInt8(SB), NOSPLIT, $0-32
 	XORQ SI, SI
 
 by4:
-	LEAQ    256(SI), DI
-	CMPQ    DI, BX
-	JA      after4
+	LEAQ       256(SI), DI
+	CMPQ       DI, BX
+	JA         after4
+	LEAQ       3072(DI), R8
+	CMPQ       R8, BX
+	JA         fetched
+	PREFETCHT1 3072(CX)(SI*1)
+	PREFETCHT1 3136(CX)(SI*1)
+	PREFETCHT1 3200(CX)(SI*1)
+	PREFETCHT1 3264(CX)(SI*1)
+	PREFETCHT1 3072(DX)(SI*1)
+	PREFETCHT1 3136(DX)(SI*1)
+	PREFETCHT1 3200(DX)(SI*1)
+	PREFETCHT1 3264(DX)(SI*1)
+
+fetched:
 	VMOVUPS (CX)(SI*1), Z0
 	VMOVUPS (DX)(SI*1), Z1
 	VPADDB  Z1, Z0, Z0
@@ -3015,7 +3418,7 @@ after1:
 	RET
 
 // func avx512MinInt8(dst *byte, a *byte, b *byte, n int)
-// Requires: AVX, AVX512BW, AVX512F
+// Requires: AVX, AVX512BW, AVX512F, MMX+
 TEXT ·avx512MinInt8(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), AX
 	MOVQ a+8(FP), CX
@@ -3024,9 +3427,22 @@ TEXT ·avx512MinInt8(SB), NOSPLIT, $0-32
 	XORQ SI, SI
 
 by4:
-	LEAQ    256(SI), DI
-	CMPQ    DI, BX
-	JA      after4
+	LEAQ       256(SI), DI
+	CMPQ       DI, BX
+	JA         after4
+	LEAQ       3072(DI), R8
+	CMPQ       R8, BX
+	JA         fetched
+	PREFETCHT1 3072(CX)(SI*1)
+	PREFETCHT1 3136(CX)(SI*1)
+	PREFETCHT1 3200(CX)(SI*1)
+	PREFETCHT1 3264(CX)(SI*1)
+	PREFETCHT1 3072(DX)(SI*1)
+	PREFETCHT1 3136(DX)(SI*1)
+	PREFETCHT1 3200(DX)(SI*1)
+	PREFETCHT1 3264(DX)(SI*1)
+
+fetched:
 	VMOVUPS (CX)(SI*1), Z0
 	VMOVUPS (DX)(SI*1), Z1
 	VPMINSB Z1, Z0, Z0
@@ -3063,7 +3479,7 @@ after1:
 	RET
 
 // func avx512MaxInt8(dst *byte, a *byte, b *byte, n int)
-// Requires: AVX, AVX512BW, AVX512F
+// Requires: AVX, AVX512BW, AVX512F, MMX+
 TEXT ·avx512MaxInt8(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), AX
 	MOVQ a+8(FP), CX
@@ -3072,9 +3488,22 @@ TEXT ·avx512MaxInt8(SB), NOSPLIT, $0-32
 	XORQ SI, SI
 
 by4:
-	LEAQ    256(SI), DI
-	CMPQ    DI, BX
-	JA      after4
+	LEAQ       256(SI), DI
+	CMPQ       DI, BX
+	JA         after4
+	LEAQ       3072(DI), R8
+	CMPQ       R8, BX
+	JA         fetched
+	PREFETCHT1 3072(CX)(SI*1)
+	PREFETCHT1 3136(CX)(SI*1)
+	PREFETCHT1 3200(CX)(SI*1)
+	PREFETCHT1 3264(CX)(SI*1)
+	PREFETCHT1 3072(DX)(SI*1)
+	PREFETCHT1 3136(DX)(SI*1)
+	PREFETCHT1 3200(DX)(SI*1)
+	PREFETCHT1 3264(DX)(SI*1)
+
+fetched:
 	VMOVUPS (CX)(SI*1), Z0
 	VMOVUPS (DX)(SI*1), Z1
 	VPMAXSB Z1, Z0, Z0
@@ -3111,7 +3540,7 @@ after1:
 	RET
 
 // func avx512SumUint16(dst *byte, a *byte, b *byte, n int)
-// Requires: AVX, AVX512BW, AVX512F
+// Requires: AVX, AVX512BW, AVX512F, MMX+
 TEXT ·avx512SumUint16(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), AX
 	MOVQ a+8(FP), CX
@@ -3120,9 +3549,22 @@ TEXT ·avx512SumUint16(SB), NOSPLIT, $0-32
 	XORQ SI, SI
 
 by4:
-	LEAQ    256(SI), DI
-	CMPQ    DI, BX
-	JA      after4
+	LEAQ       256(SI), DI
+	CMPQ       DI, BX
+	JA         after4
+	LEAQ       3072(DI), R8
+	CMPQ       R8, BX
+	JA         fetched
+	PREFETCHT1 3072(CX)(SI*1)
+	PREFETCHT1 3136(CX)(SI*1)
+	PREFETCHT1 3200(CX)(SI*1)
+	PREFETCHT1 3264(CX)(SI*1)
+	PREFETCHT1 3072(DX)(SI*1)
+	PREFETCHT1 3136(DX)(SI*1)
+	PREFETCHT1 3200(DX)(SI*1)
+	PREFETCHT1 3264(DX)(SI*1)
+
+fetched:
 	VMOVUPS (CX)(SI*1), Z0
 	VMOVUPS (DX)(SI*1), Z1
 	VPADDW  Z1, Z0, Z0
@@ -3159,7 +3601,7 @@ after1:
 	RET
 
 // func avx512ProductUint16(dst *byte, a *byte, b *byte, n int)
-// Requires: AVX, AVX512BW, AVX512F
+// Requires: AVX, AVX512BW, AVX512F, MMX+
 TEXT ·avx512ProductUint16(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), AX
 	MOVQ a+8(FP), CX
@@ -3168,9 +3610,22 @@ TEXT ·avx512ProductUint16(SB), NOSPLIT, $0-32
 	XORQ SI, SI
 
 by4:
-	LEAQ    256(SI), DI
-	CMPQ    DI, BX
-	JA      after4
+	LEAQ       256(SI), DI
+	CMPQ       DI, BX
+	JA         after4
+	LEAQ       3072(DI), R8
+	CMPQ       R8, BX
+	JA         fetched
+	PREFETCHT1 3072(CX)(SI*1)
+	PREFETCHT1 3136(CX)(SI*1)
+	PREFETCHT1 3200(CX)(SI*1)
+	PREFETCHT1 3264(CX)(SI*1)
+	PREFETCHT1 3072(DX)(SI*1)
+	PREFETCHT1 3136(DX)(SI*1)
+	PREFETCHT1 3200(DX)(SI*1)
+	PREFETCHT1 3264(DX)(SI*1)
+
+fetched:
 	VMOVUPS (CX)(SI*1), Z0
 	VMOVUPS (DX)(SI*1), Z1
 	VPMULLW Z1, Z0, Z0
@@ -3207,7 +3662,7 @@ after1:
 	RET
 
 // func avx512MinUint16(dst *byte, a *byte, b *byte, n int)
-// Requires: AVX, AVX512BW, AVX512F
+// Requires: AVX, AVX512BW, AVX512F, MMX+
 TEXT ·avx512MinUint16(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), AX
 	MOVQ a+8(FP), CX
@@ -3216,9 +3671,22 @@ TEXT ·avx512MinUint16(SB), NOSPLIT, $0-32
 	XORQ SI, SI
 
 by4:
-	LEAQ    256(SI), DI
-	CMPQ    DI, BX
-	JA      after4
+	LEAQ       256(SI), DI
+	CMPQ       DI, BX
+	JA         after4
+	LEAQ       3072(DI), R8
+	CMPQ       R8, BX
+	JA         fetched
+	PREFETCHT1 3072(CX)(SI*1)
+	PREFETCHT1 3136(CX)(SI*1)
+	PREFETCHT1 3200(CX)(SI*1)
+	PREFETCHT1 3264(CX)(SI*1)
+	PREFETCHT1 3072(DX)(SI*1)
+	PREFETCHT1 3136(DX)(SI*1)
+	PREFETCHT1 3200(DX)(SI*1)
+	PREFETCHT1 3264(DX)(SI*1)
+
+fetched:
 	VMOVUPS (CX)(SI*1), Z0
 	VMOVUPS (DX)(SI*1), Z1
 	VPMINUW Z1, Z0, Z0
@@ -3255,7 +3723,7 @@ after1:
 	RET
 
 // func avx512MaxUint16(dst *byte, a *byte, b *byte, n int)
-// Requires: AVX, AVX512BW, AVX512F
+// Requires: AVX, AVX512BW, AVX512F, MMX+
 TEXT ·avx512MaxUint16(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), AX
 	MOVQ a+8(FP), CX
@@ -3264,9 +3732,22 @@ TEXT ·avx512MaxUint16(SB), NOSPLIT, $0-32
 	XORQ SI, SI
 
 by4:
-	LEAQ    256(SI), DI
-	CMPQ    DI, BX
-	JA      after4
+	LEAQ       256(SI), DI
+	CMPQ       DI, BX
+	JA         after4
+	LEAQ       3072(DI), R8
+	CMPQ       R8, BX
+	JA         fetched
+	PREFETCHT1 3072(CX)(SI*1)
+	PREFETCHT1 3136(CX)(SI*1)
+	PREFETCHT1 3200(CX)(SI*1)
+	PREFETCHT1 3264(CX)(SI*1)
+	PREFETCHT1 3072(DX)(SI*1)
+	PREFETCHT1 3136(DX)(SI*1)
+	PREFETCHT1 3200(DX)(SI*1)
+	PREFETCHT1 3264(DX)(SI*1)
+
+fetched:
 	VMOVUPS (CX)(SI*1), Z0
 	VMOVUPS (DX)(SI*1), Z1
 	VPMAXUW Z1, Z0, Z0
@@ -3303,7 +3784,7 @@ after1:
 	RET
 
 // func avx512SumInt16(dst *byte, a *byte, b *byte, n int)
-// Requires: AVX, AVX512BW, AVX512F
+// Requires: AVX, AVX512BW, AVX512F, MMX+
 TEXT ·avx512SumInt16(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), AX
 	MOVQ a+8(FP), CX
@@ -3312,9 +3793,22 @@ TEXT ·avx512SumInt16(SB), NOSPLIT, $0-32
 	XORQ SI, SI
 
 by4:
-	LEAQ    256(SI), DI
-	CMPQ    DI, BX
-	JA      after4
+	LEAQ       256(SI), DI
+	CMPQ       DI, BX
+	JA         after4
+	LEAQ       3072(DI), R8
+	CMPQ       R8, BX
+	JA         fetched
+	PREFETCHT1 3072(CX)(SI*1)
+	PREFETCHT1 3136(CX)(SI*1)
+	PREFETCHT1 3200(CX)(SI*1)
+	PREFETCHT1 3264(CX)(SI*1)
+	PREFETCHT1 3072(DX)(SI*1)
+	PREFETCHT1 3136(DX)(SI*1)
+	PREFETCHT1 3200(DX)(SI*1)
+	PREFETCHT1 3264(DX)(SI*1)
+
+fetched:
 	VMOVUPS (CX)(SI*1), Z0
 	VMOVUPS (DX)(SI*1), Z1
 	VPADDW  Z1, Z0, Z0
@@ -3351,7 +3845,7 @@ after1:
 	RET
 
 // func avx512ProductInt16(dst *byte, a *byte, b *byte, n int)
-// Requires: AVX, AVX512BW, AVX512F
+// Requires: AVX, AVX512BW, AVX512F, MMX+
 TEXT ·avx512ProductInt16(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), AX
 	MOVQ a+8(FP), CX
@@ -3360,9 +3854,22 @@ TEXT ·avx512ProductInt16(SB), NOSPLIT, $0-32
 	XORQ SI, SI
 
 by4:
-	LEAQ    256(SI), DI
-	CMPQ    DI, BX
-	JA      after4
+	LEAQ       256(SI), DI
+	CMPQ       DI, BX
+	JA         after4
+	LEAQ       3072(DI), R8
+	CMPQ       R8, BX
+	JA         fetched
+	PREFETCHT1 3072(CX)(SI*1)
+	PREFETCHT1 3136(CX)(SI*1)
+	PREFETCHT1 3200(CX)(SI*1)
+	PREFETCHT1 3264(CX)(SI*1)
+	PREFETCHT1 3072(DX)(SI*1)
+	PREFETCHT1 3136(DX)(SI*1)
+	PREFETCHT1 3200(DX)(SI*1)
+	PREFETCHT1 3264(DX)(SI*1)
+
+fetched:
 	VMOVUPS (CX)(SI*1), Z0
 	VMOVUPS (DX)(SI*1), Z1
 	VPMULLW Z1, Z0, Z0
@@ -3399,7 +3906,7 @@ after1:
 	RET
 
 // func avx512MinInt16(dst *byte, a *byte, b *byte, n int)
-// Requires: AVX, AVX512BW, AVX512F
+// Requires: AVX, AVX512BW, AVX512F, MMX+
 TEXT ·avx512MinInt16(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), AX
 	MOVQ a+8(FP), CX
@@ -3408,9 +3915,22 @@ TEXT ·avx512MinInt16(SB), NOSPLIT, $0-32
 	XORQ SI, SI
 
 by4:
-	LEAQ    256(SI), DI
-	CMPQ    DI, BX
-	JA      after4
+	LEAQ       256(SI), DI
+	CMPQ       DI, BX
+	JA         after4
+	LEAQ       3072(DI), R8
+	CMPQ       R8, BX
+	JA         fetched
+	PREFETCHT1 3072(CX)(SI*1)
+	PREFETCHT1 3136(CX)(SI*1)
+	PREFETCHT1 3200(CX)(SI*1)
+	PREFETCHT1 3264(CX)(SI*1)
+	PREFETCHT1 3072(DX)(SI*1)
+	PREFETCHT1 3136(DX)(SI*1)
+	PREFETCHT1 3200(DX)(SI*1)
+	PREFETCHT1 3264(DX)(SI*1)
+
+fetched:
 	VMOVUPS (CX)(SI*1), Z0
 	VMOVUPS (DX)(SI*1), Z1
 	VPMINSW Z1, Z0, Z0
@@ -3447,7 +3967,7 @@ after1:
 	RET
 
 // func avx512MaxInt16(dst *byte, a *byte, b *byte, n int)
-// Requires: AVX, AVX512BW, AVX512F
+// Requires: AVX, AVX512BW, AVX512F, MMX+
 TEXT ·avx512MaxInt16(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), AX
 	MOVQ a+8(FP), CX
@@ -3456,9 +3976,22 @@ TEXT ·avx512MaxInt16(SB), NOSPLIT, $0-32
 	XORQ SI, SI
 
 by4:
-	LEAQ    256(SI), DI
-	CMPQ    DI, BX
-	JA      after4
+	LEAQ       256(SI), DI
+	CMPQ       DI, BX
+	JA         after4
+	LEAQ       3072(DI), R8
+	CMPQ       R8, BX
+	JA         fetched
+	PREFETCHT1 3072(CX)(SI*1)
+	PREFETCHT1 3136(CX)(SI*1)
+	PREFETCHT1 3200(CX)(SI*1)
+	PREFETCHT1 3264(CX)(SI*1)
+	PREFETCHT1 3072(DX)(SI*1)
+	PREFETCHT1 3136(DX)(SI*1)
+	PREFETCHT1 3200(DX)(SI*1)
+	PREFETCHT1 3264(DX)(SI*1)
+
+fetched:
 	VMOVUPS (CX)(SI*1), Z0
 	VMOVUPS (DX)(SI*1), Z1
 	VPMAXSW Z1, Z0, Z0
@@ -3495,7 +4028,7 @@ after1:
 	RET
 
 // func avx512SumUint32(dst *byte, a *byte, b *byte, n int)
-// Requires: AVX, AVX512F
+// Requires: AVX, AVX512F, MMX+
 TEXT ·avx512SumUint32(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), AX
 	MOVQ a+8(FP), CX
@@ -3504,9 +4037,22 @@ TEXT ·avx512SumUint32(SB), NOSPLIT, $0-32
 	XORQ SI, SI
 
 by4:
-	LEAQ    256(SI), DI
-	CMPQ    DI, BX
-	JA      after4
+	LEAQ       256(SI), DI
+	CMPQ       DI, BX
+	JA         after4
+	LEAQ       3072(DI), R8
+	CMPQ       R8, BX
+	JA         fetched
+	PREFETCHT1 3072(CX)(SI*1)
+	PREFETCHT1 3136(CX)(SI*1)
+	PREFETCHT1 3200(CX)(SI*1)
+	PREFETCHT1 3264(CX)(SI*1)
+	PREFETCHT1 3072(DX)(SI*1)
+	PREFETCHT1 3136(DX)(SI*1)
+	PREFETCHT1 3200(DX)(SI*1)
+	PREFETCHT1 3264(DX)(SI*1)
+
+fetched:
 	VMOVUPS (CX)(SI*1), Z0
 	VMOVUPS (DX)(SI*1), Z1
 	VPADDD  Z1, Z0, Z0
@@ -3543,7 +4089,7 @@ after1:
 	RET
 
 // func avx512ProductUint32(dst *byte, a *byte, b *byte, n int)
-// Requires: AVX, AVX512F
+// Requires: AVX, AVX512F, MMX+
 TEXT ·avx512ProductUint32(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), AX
 	MOVQ a+8(FP), CX
@@ -3552,9 +4098,22 @@ TEXT ·avx512ProductUint32(SB), NOSPLIT, $0-32
 	XORQ SI, SI
 
 by4:
-	LEAQ    256(SI), DI
-	CMPQ    DI, BX
-	JA      after4
+	LEAQ       256(SI), DI
+	CMPQ       DI, BX
+	JA         after4
+	LEAQ       3072(DI), R8
+	CMPQ       R8, BX
+	JA         fetched
+	PREFETCHT1 3072(CX)(SI*1)
+	PREFETCHT1 3136(CX)(SI*1)
+	PREFETCHT1 3200(CX)(SI*1)
+	PREFETCHT1 3264(CX)(SI*1)
+	PREFETCHT1 3072(DX)(SI*1)
+	PREFETCHT1 3136(DX)(SI*1)
+	PREFETCHT1 3200(DX)(SI*1)
+	PREFETCHT1 3264(DX)(SI*1)
+
+fetched:
 	VMOVUPS (CX)(SI*1), Z0
 	VMOVUPS (DX)(SI*1), Z1
 	VPMULLD Z1, Z0, Z0
@@ -3591,7 +4150,7 @@ after1:
 	RET
 
 // func avx512MinUint32(dst *byte, a *byte, b *byte, n int)
-// Requires: AVX, AVX512F
+// Requires: AVX, AVX512F, MMX+
 TEXT ·avx512MinUint32(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), AX
 	MOVQ a+8(FP), CX
@@ -3600,9 +4159,22 @@ TEXT ·avx512MinUint32(SB), NOSPLIT, $0-32
 	XORQ SI, SI
 
 by4:
-	LEAQ    256(SI), DI
-	CMPQ    DI, BX
-	JA      after4
+	LEAQ       256(SI), DI
+	CMPQ       DI, BX
+	JA         after4
+	LEAQ       3072(DI), R8
+	CMPQ       R8, BX
+	JA         fetched
+	PREFETCHT1 3072(CX)(SI*1)
+	PREFETCHT1 3136(CX)(SI*1)
+	PREFETCHT1 3200(CX)(SI*1)
+	PREFETCHT1 3264(CX)(SI*1)
+	PREFETCHT1 3072(DX)(SI*1)
+	PREFETCHT1 3136(DX)(SI*1)
+	PREFETCHT1 3200(DX)(SI*1)
+	PREFETCHT1 3264(DX)(SI*1)
+
+fetched:
 	VMOVUPS (CX)(SI*1), Z0
 	VMOVUPS (DX)(SI*1), Z1
 	VPMINUD Z1, Z0, Z0
@@ -3639,7 +4211,7 @@ after1:
 	RET
 
 // func avx512MaxUint32(dst *byte, a *byte, b *byte, n int)
-// Requires: AVX, AVX512F
+// Requires: AVX, AVX512F, MMX+
 TEXT ·avx512MaxUint32(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), AX
 	MOVQ a+8(FP), CX
@@ -3648,9 +4220,22 @@ TEXT ·avx512MaxUint32(SB), NOSPLIT, $0-32
 	XORQ SI, SI
 
 by4:
-	LEAQ    256(SI), DI
-	CMPQ    DI, BX
-	JA      after4
+	LEAQ       256(SI), DI
+	CMPQ       DI, BX
+	JA         after4
+	LEAQ       3072(DI), R8
+	CMPQ       R8, BX
+	JA         fetched
+	PREFETCHT1 3072(CX)(SI*1)
+	PREFETCHT1 3136(CX)(SI*1)
+	PREFETCHT1 3200(CX)(SI*1)
+	PREFETCHT1 3264(CX)(SI*1)
+	PREFETCHT1 3072(DX)(SI*1)
+	PREFETCHT1 3136(DX)(SI*1)
+	PREFETCHT1 3200(DX)(SI*1)
+	PREFETCHT1 3264(DX)(SI*1)
+
+fetched:
 	VMOVUPS (CX)(SI*1), Z0
 	VMOVUPS (DX)(SI*1), Z1
 	VPMAXUD Z1, Z0, Z0
@@ -3687,7 +4272,7 @@ after1:
 	RET
 
 // func avx512SumInt32(dst *byte, a *byte, b *byte, n int)
-// Requires: AVX, AVX512F
+// Requires: AVX, AVX512F, MMX+
 TEXT ·avx512SumInt32(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), AX
 	MOVQ a+8(FP), CX
@@ -3696,9 +4281,22 @@ TEXT ·avx512SumInt32(SB), NOSPLIT, $0-32
 	XORQ SI, SI
 
 by4:
-	LEAQ    256(SI), DI
-	CMPQ    DI, BX
-	JA      after4
+	LEAQ       256(SI), DI
+	CMPQ       DI, BX
+	JA         after4
+	LEAQ       3072(DI), R8
+	CMPQ       R8, BX
+	JA         fetched
+	PREFETCHT1 3072(CX)(SI*1)
+	PREFETCHT1 3136(CX)(SI*1)
+	PREFETCHT1 3200(CX)(SI*1)
+	PREFETCHT1 3264(CX)(SI*1)
+	PREFETCHT1 3072(DX)(SI*1)
+	PREFETCHT1 3136(DX)(SI*1)
+	PREFETCHT1 3200(DX)(SI*1)
+	PREFETCHT1 3264(DX)(SI*1)
+
+fetched:
 	VMOVUPS (CX)(SI*1), Z0
 	VMOVUPS (DX)(SI*1), Z1
 	VPADDD  Z1, Z0, Z0
@@ -3735,7 +4333,7 @@ after1:
 	RET
 
 // func avx512ProductInt32(dst *byte, a *byte, b *byte, n int)
-// Requires: AVX, AVX512F
+// Requires: AVX, AVX512F, MMX+
 TEXT ·avx512ProductInt32(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), AX
 	MOVQ a+8(FP), CX
@@ -3744,9 +4342,22 @@ TEXT ·avx512ProductInt32(SB), NOSPLIT, $0-32
 	XORQ SI, SI
 
 by4:
-	LEAQ    256(SI), DI
-	CMPQ    DI, BX
-	JA      after4
+	LEAQ       256(SI), DI
+	CMPQ       DI, BX
+	JA         after4
+	LEAQ       3072(DI), R8
+	CMPQ       R8, BX
+	JA         fetched
+	PREFETCHT1 3072(CX)(SI*1)
+	PREFETCHT1 3136(CX)(SI*1)
+	PREFETCHT1 3200(CX)(SI*1)
+	PREFETCHT1 3264(CX)(SI*1)
+	PREFETCHT1 3072(DX)(SI*1)
+	PREFETCHT1 3136(DX)(SI*1)
+	PREFETCHT1 3200(DX)(SI*1)
+	PREFETCHT1 3264(DX)(SI*1)
+
+fetched:
 	VMOVUPS (CX)(SI*1), Z0
 	VMOVUPS (DX)(SI*1), Z1
 	VPMULLD Z1, Z0, Z0
@@ -3783,7 +4394,7 @@ after1:
 	RET
 
 // func avx512MinInt32(dst *byte, a *byte, b *byte, n int)
-// Requires: AVX, AVX512F
+// Requires: AVX, AVX512F, MMX+
 TEXT ·avx512MinInt32(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), AX
 	MOVQ a+8(FP), CX
@@ -3792,9 +4403,22 @@ TEXT ·avx512MinInt32(SB), NOSPLIT, $0-32
 	XORQ SI, SI
 
 by4:
-	LEAQ    256(SI), DI
-	CMPQ    DI, BX
-	JA      after4
+	LEAQ       256(SI), DI
+	CMPQ       DI, BX
+	JA         after4
+	LEAQ       3072(DI), R8
+	CMPQ       R8, BX
+	JA         fetched
+	PREFETCHT1 3072(CX)(SI*1)
+	PREFETCHT1 3136(CX)(SI*1)
+	PREFETCHT1 3200(CX)(SI*1)
+	PREFETCHT1 3264(CX)(SI*1)
+	PREFETCHT1 3072(DX)(SI*1)
+	PREFETCHT1 3136(DX)(SI*1)
+	PREFETCHT1 3200(DX)(SI*1)
+	PREFETCHT1 3264(DX)(SI*1)
+
+fetched:
 	VMOVUPS (CX)(SI*1), Z0
 	VMOVUPS (DX)(SI*1), Z1
 	VPMINSD Z1, Z0, Z0
@@ -3831,7 +4455,7 @@ after1:
 	RET
 
 // func avx512MaxInt32(dst *byte, a *byte, b *byte, n int)
-// Requires: AVX, AVX512F
+// Requires: AVX, AVX512F, MMX+
 TEXT ·avx512MaxInt32(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), AX
 	MOVQ a+8(FP), CX
@@ -3840,9 +4464,22 @@ TEXT ·avx512MaxInt32(SB), NOSPLIT, $0-32
 	XORQ SI, SI
 
 by4:
-	LEAQ    256(SI), DI
-	CMPQ    DI, BX
-	JA      after4
+	LEAQ       256(SI), DI
+	CMPQ       DI, BX
+	JA         after4
+	LEAQ       3072(DI), R8
+	CMPQ       R8, BX
+	JA         fetched
+	PREFETCHT1 3072(CX)(SI*1)
+	PREFETCHT1 3136(CX)(SI*1)
+	PREFETCHT1 3200(CX)(SI*1)
+	PREFETCHT1 3264(CX)(SI*1)
+	PREFETCHT1 3072(DX)(SI*1)
+	PREFETCHT1 3136(DX)(SI*1)
+	PREFETCHT1 3200(DX)(SI*1)
+	PREFETCHT1 3264(DX)(SI*1)
+
+fetched:
 	VMOVUPS (CX)(SI*1), Z0
 	VMOVUPS (DX)(SI*1), Z1
 	VPMAXSD Z1, Z0, Z0
@@ -3879,7 +4516,7 @@ after1:
 	RET
 
 // func avx512SumUint64(dst *byte, a *byte, b *byte, n int)
-// Requires: AVX, AVX512F
+// Requires: AVX, AVX512F, MMX+
 TEXT ·avx512SumUint64(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), AX
 	MOVQ a+8(FP), CX
@@ -3888,9 +4525,22 @@ TEXT ·avx512SumUint64(SB), NOSPLIT, $0-32
 	XORQ SI, SI
 
 by4:
-	LEAQ    256(SI), DI
-	CMPQ    DI, BX
-	JA      after4
+	LEAQ       256(SI), DI
+	CMPQ       DI, BX
+	JA         after4
+	LEAQ       3072(DI), R8
+	CMPQ       R8, BX
+	JA         fetched
+	PREFETCHT1 3072(CX)(SI*1)
+	PREFETCHT1 3136(CX)(SI*1)
+	PREFETCHT1 3200(CX)(SI*1)
+	PREFETCHT1 3264(CX)(SI*1)
+	PREFETCHT1 3072(DX)(SI*1)
+	PREFETCHT1 3136(DX)(SI*1)
+	PREFETCHT1 3200(DX)(SI*1)
+	PREFETCHT1 3264(DX)(SI*1)
+
+fetched:
 	VMOVUPS (CX)(SI*1), Z0
 	VMOVUPS (DX)(SI*1), Z1
 	VPADDQ  Z1, Z0, Z0
@@ -3927,7 +4577,7 @@ after1:
 	RET
 
 // func avx512ProductUint64(dst *byte, a *byte, b *byte, n int)
-// Requires: AVX, AVX512DQ, AVX512F
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
 TEXT ·avx512ProductUint64(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), AX
 	MOVQ a+8(FP), CX
@@ -3936,9 +4586,22 @@ TEXT ·avx512ProductUint64(SB), NOSPLIT, $0-32
 	XORQ SI, SI
 
 by4:
-	LEAQ    256(SI), DI
-	CMPQ    DI, BX
-	JA      after4
+	LEAQ       256(SI), DI
+	CMPQ       DI, BX
+	JA         after4
+	LEAQ       3072(DI), R8
+	CMPQ       R8, BX
+	JA         fetched
+	PREFETCHT1 3072(CX)(SI*1)
+	PREFETCHT1 3136(CX)(SI*1)
+	PREFETCHT1 3200(CX)(SI*1)
+	PREFETCHT1 3264(CX)(SI*1)
+	PREFETCHT1 3072(DX)(SI*1)
+	PREFETCHT1 3136(DX)(SI*1)
+	PREFETCHT1 3200(DX)(SI*1)
+	PREFETCHT1 3264(DX)(SI*1)
+
+fetched:
 	VMOVUPS (CX)(SI*1), Z0
 	VMOVUPS (DX)(SI*1), Z1
 	VPMULLQ Z1, Z0, Z0
@@ -3975,7 +4638,7 @@ after1:
 	RET
 
 // func avx512MinUint64(dst *byte, a *byte, b *byte, n int)
-// Requires: AVX, AVX512F
+// Requires: AVX, AVX512F, MMX+
 TEXT ·avx512MinUint64(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), AX
 	MOVQ a+8(FP), CX
@@ -3984,9 +4647,22 @@ TEXT ·avx512MinUint64(SB), NOSPLIT, $0-32
 	XORQ SI, SI
 
 by4:
-	LEAQ    256(SI), DI
-	CMPQ    DI, BX
-	JA      after4
+	LEAQ       256(SI), DI
+	CMPQ       DI, BX
+	JA         after4
+	LEAQ       3072(DI), R8
+	CMPQ       R8, BX
+	JA         fetched
+	PREFETCHT1 3072(CX)(SI*1)
+	PREFETCHT1 3136(CX)(SI*1)
+	PREFETCHT1 3200(CX)(SI*1)
+	PREFETCHT1 3264(CX)(SI*1)
+	PREFETCHT1 3072(DX)(SI*1)
+	PREFETCHT1 3136(DX)(SI*1)
+	PREFETCHT1 3200(DX)(SI*1)
+	PREFETCHT1 3264(DX)(SI*1)
+
+fetched:
 	VMOVUPS (CX)(SI*1), Z0
 	VMOVUPS (DX)(SI*1), Z1
 	VPMINUQ Z1, Z0, Z0
@@ -4023,7 +4699,7 @@ after1:
 	RET
 
 // func avx512MaxUint64(dst *byte, a *byte, b *byte, n int)
-// Requires: AVX, AVX512F
+// Requires: AVX, AVX512F, MMX+
 TEXT ·avx512MaxUint64(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), AX
 	MOVQ a+8(FP), CX
@@ -4032,9 +4708,22 @@ TEXT ·avx512MaxUint64(SB), NOSPLIT, $0-32
 	XORQ SI, SI
 
 by4:
-	LEAQ    256(SI), DI
-	CMPQ    DI, BX
-	JA      after4
+	LEAQ       256(SI), DI
+	CMPQ       DI, BX
+	JA         after4
+	LEAQ       3072(DI), R8
+	CMPQ       R8, BX
+	JA         fetched
+	PREFETCHT1 3072(CX)(SI*1)
+	PREFETCHT1 3136(CX)(SI*1)
+	PREFETCHT1 3200(CX)(SI*1)
+	PREFETCHT1 3264(CX)(SI*1)
+	PREFETCHT1 3072(DX)(SI*1)
+	PREFETCHT1 3136(DX)(SI*1)
+	PREFETCHT1 3200(DX)(SI*1)
+	PREFETCHT1 3264(DX)(SI*1)
+
+fetched:
 	VMOVUPS (CX)(SI*1), Z0
 	VMOVUPS (DX)(SI*1), Z1
 	VPMAXUQ Z1, Z0, Z0
@@ -4071,7 +4760,7 @@ after1:
 	RET
 
 // func avx512SumInt64(dst *byte, a *byte, b *byte, n int)
-// Requires: AVX, AVX512F
+// Requires: AVX, AVX512F, MMX+
 TEXT ·avx512SumInt64(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), AX
 	MOVQ a+8(FP), CX
@@ -4080,9 +4769,22 @@ TEXT ·avx512SumInt64(SB), NOSPLIT, $0-32
 	XORQ SI, SI
 
 by4:
-	LEAQ    256(SI), DI
-	CMPQ    DI, BX
-	JA      after4
+	LEAQ       256(SI), DI
+	CMPQ       DI, BX
+	JA         after4
+	LEAQ       3072(DI), R8
+	CMPQ       R8, BX
+	JA         fetched
+	PREFETCHT1 3072(CX)(SI*1)
+	PREFETCHT1 3136(CX)(SI*1)
+	PREFETCHT1 3200(CX)(SI*1)
+	PREFETCHT1 3264(CX)(SI*1)
+	PREFETCHT1 3072(DX)(SI*1)
+	PREFETCHT1 3136(DX)(SI*1)
+	PREFETCHT1 3200(DX)(SI*1)
+	PREFETCHT1 3264(DX)(SI*1)
+
+fetched:
 	VMOVUPS (CX)(SI*1), Z0
 	VMOVUPS (DX)(SI*1), Z1
 	VPADDQ  Z1, Z0, Z0
@@ -4119,7 +4821,7 @@ after1:
 	RET
 
 // func avx512ProductInt64(dst *byte, a *byte, b *byte, n int)
-// Requires: AVX, AVX512DQ, AVX512F
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
 TEXT ·avx512ProductInt64(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), AX
 	MOVQ a+8(FP), CX
@@ -4128,9 +4830,22 @@ TEXT ·avx512ProductInt64(SB), NOSPLIT, $0-32
 	XORQ SI, SI
 
 by4:
-	LEAQ    256(SI), DI
-	CMPQ    DI, BX
-	JA      after4
+	LEAQ       256(SI), DI
+	CMPQ       DI, BX
+	JA         after4
+	LEAQ       3072(DI), R8
+	CMPQ       R8, BX
+	JA         fetched
+	PREFETCHT1 3072(CX)(SI*1)
+	PREFETCHT1 3136(CX)(SI*1)
+	PREFETCHT1 3200(CX)(SI*1)
+	PREFETCHT1 3264(CX)(SI*1)
+	PREFETCHT1 3072(DX)(SI*1)
+	PREFETCHT1 3136(DX)(SI*1)
+	PREFETCHT1 3200(DX)(SI*1)
+	PREFETCHT1 3264(DX)(SI*1)
+
+fetched:
 	VMOVUPS (CX)(SI*1), Z0
 	VMOVUPS (DX)(SI*1), Z1
 	VPMULLQ Z1, Z0, Z0
@@ -4167,7 +4882,7 @@ after1:
 	RET
 
 // func avx512MinInt64(dst *byte, a *byte, b *byte, n int)
-// Requires: AVX, AVX512F
+// Requires: AVX, AVX512F, MMX+
 TEXT ·avx512MinInt64(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), AX
 	MOVQ a+8(FP), CX
@@ -4176,9 +4891,22 @@ TEXT ·avx512MinInt64(SB), NOSPLIT, $0-32
 	XORQ SI, SI
 
 by4:
-	LEAQ    256(SI), DI
-	CMPQ    DI, BX
-	JA      after4
+	LEAQ       256(SI), DI
+	CMPQ       DI, BX
+	JA         after4
+	LEAQ       3072(DI), R8
+	CMPQ       R8, BX
+	JA         fetched
+	PREFETCHT1 3072(CX)(SI*1)
+	PREFETCHT1 3136(CX)(SI*1)
+	PREFETCHT1 3200(CX)(SI*1)
+	PREFETCHT1 3264(CX)(SI*1)
+	PREFETCHT1 3072(DX)(SI*1)
+	PREFETCHT1 3136(DX)(SI*1)
+	PREFETCHT1 3200(DX)(SI*1)
+	PREFETCHT1 3264(DX)(SI*1)
+
+fetched:
 	VMOVUPS (CX)(SI*1), Z0
 	VMOVUPS (DX)(SI*1), Z1
 	VPMINSQ Z1, Z0, Z0
@@ -4215,7 +4943,7 @@ after1:
 	RET
 
 // func avx512MaxInt64(dst *byte, a *byte, b *byte, n int)
-// Requires: AVX, AVX512F
+// Requires: AVX, AVX512F, MMX+
 TEXT ·avx512MaxInt64(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), AX
 	MOVQ a+8(FP), CX
@@ -4224,9 +4952,22 @@ TEXT ·avx512MaxInt64(SB), NOSPLIT, $0-32
 	XORQ SI, SI
 
 by4:
-	LEAQ    256(SI), DI
-	CMPQ    DI, BX
-	JA      after4
+	LEAQ       256(SI), DI
+	CMPQ       DI, BX
+	JA         after4
+	LEAQ       3072(DI), R8
+	CMPQ       R8, BX
+	JA         fetched
+	PREFETCHT1 3072(CX)(SI*1)
+	PREFETCHT1 3136(CX)(SI*1)
+	PREFETCHT1 3200(CX)(SI*1)
+	PREFETCHT1 3264(CX)(SI*1)
+	PREFETCHT1 3072(DX)(SI*1)
+	PREFETCHT1 3136(DX)(SI*1)
+	PREFETCHT1 3200(DX)(SI*1)
+	PREFETCHT1 3264(DX)(SI*1)
+
+fetched:
 	VMOVUPS (CX)(SI*1), Z0
 	VMOVUPS (DX)(SI*1), Z1
 	VPMAXSQ Z1, Z0, Z0
@@ -4263,7 +5004,7 @@ after1:
 	RET
 
 // func avx512SumFloat16(dst *byte, a *byte, b *byte, n int)
-// Requires: AVX, AVX512F
+// Requires: AVX, AVX512F, MMX+
 TEXT ·avx512SumFloat16(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), AX
 	MOVQ a+8(FP), CX
@@ -4272,9 +5013,18 @@ TEXT ·avx512SumFloat16(SB), NOSPLIT, $0-32
 	XORQ SI, SI
 
 by4:
-	LEAQ      128(SI), DI
-	CMPQ      DI, BX
-	JA        after4
+	LEAQ       128(SI), DI
+	CMPQ       DI, BX
+	JA         after4
+	LEAQ       3072(DI), R8
+	CMPQ       R8, BX
+	JA         fetched
+	PREFETCHT1 3072(CX)(SI*1)
+	PREFETCHT1 3136(CX)(SI*1)
+	PREFETCHT1 3072(DX)(SI*1)
+	PREFETCHT1 3136(DX)(SI*1)
+
+fetched:
 	VCVTPH2PS (CX)(SI*1), Z0
 	VCVTPH2PS (DX)(SI*1), Z1
 	VADDPS    Z1, Z0, Z0
@@ -4311,7 +5061,7 @@ after1:
 	RET
 
 // func avx512ProductFloat16(dst *byte, a *byte, b *byte, n int)
-// Requires: AVX, AVX512F
+// Requires: AVX, AVX512F, MMX+
 TEXT ·avx512ProductFloat16(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), AX
 	MOVQ a+8(FP), CX
@@ -4320,9 +5070,18 @@ TEXT ·avx512ProductFloat16(SB), NOSPLIT, $0-32
 	XORQ SI, SI
 
 by4:
-	LEAQ      128(SI), DI
-	CMPQ      DI, BX
-	JA        after4
+	LEAQ       128(SI), DI
+	CMPQ       DI, BX
+	JA         after4
+	LEAQ       3072(DI), R8
+	CMPQ       R8, BX
+	JA         fetched
+	PREFETCHT1 3072(CX)(SI*1)
+	PREFETCHT1 3136(CX)(SI*1)
+	PREFETCHT1 3072(DX)(SI*1)
+	PREFETCHT1 3136(DX)(SI*1)
+
+fetched:
 	VCVTPH2PS (CX)(SI*1), Z0
 	VCVTPH2PS (DX)(SI*1), Z1
 	VMULPS    Z1, Z0, Z0
@@ -4359,7 +5118,7 @@ after1:
 	RET
 
 // func avx512MinFloat16(dst *byte, a *byte, b *byte, n int)
-// Requires: AVX, AVX512F
+// Requires: AVX, AVX512F, MMX+
 TEXT ·avx512MinFloat16(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), AX
 	MOVQ a+8(FP), CX
@@ -4368,9 +5127,18 @@ TEXT ·avx512MinFloat16(SB), NOSPLIT, $0-32
 	XORQ SI, SI
 
 by4:
-	LEAQ      128(SI), DI
-	CMPQ      DI, BX
-	JA        after4
+	LEAQ       128(SI), DI
+	CMPQ       DI, BX
+	JA         after4
+	LEAQ       3072(DI), R8
+	CMPQ       R8, BX
+	JA         fetched
+	PREFETCHT1 3072(CX)(SI*1)
+	PREFETCHT1 3136(CX)(SI*1)
+	PREFETCHT1 3072(DX)(SI*1)
+	PREFETCHT1 3136(DX)(SI*1)
+
+fetched:
 	VCVTPH2PS (CX)(SI*1), Z0
 	VCVTPH2PS (DX)(SI*1), Z1
 	VMINPS    Z0, Z1, Z2
@@ -4417,7 +5185,7 @@ after1:
 	RET
 
 // func avx512MaxFloat16(dst *byte, a *byte, b *byte, n int)
-// Requires: AVX, AVX512DQ, AVX512F
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
 TEXT ·avx512MaxFloat16(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), AX
 	MOVQ a+8(FP), CX
@@ -4426,9 +5194,18 @@ TEXT ·avx512MaxFloat16(SB), NOSPLIT, $0-32
 	XORQ SI, SI
 
 by4:
-	LEAQ      128(SI), DI
-	CMPQ      DI, BX
-	JA        after4
+	LEAQ       128(SI), DI
+	CMPQ       DI, BX
+	JA         after4
+	LEAQ       3072(DI), R8
+	CMPQ       R8, BX
+	JA         fetched
+	PREFETCHT1 3072(CX)(SI*1)
+	PREFETCHT1 3136(CX)(SI*1)
+	PREFETCHT1 3072(DX)(SI*1)
+	PREFETCHT1 3136(DX)(SI*1)
+
+fetched:
 	VCVTPH2PS (CX)(SI*1), Z0
 	VCVTPH2PS (DX)(SI*1), Z1
 	VCMPPS    $0x03, Z1, Z0, K1
@@ -4578,7 +5355,7 @@ after1:
 	RET
 
 // func avx512SumBFloat16(dst *byte, a *byte, b *byte, n int)
-// Requires: AVX, AVX512F
+// Requires: AVX, AVX512F, MMX+
 TEXT ·avx512SumBFloat16(SB), NOSPLIT, $0-32
 	MOVQ         dst+0(FP), AX
 	MOVQ         a+8(FP), CX
@@ -4596,9 +5373,18 @@ TEXT ·avx512SumBFloat16(SB), NOSPLIT, $0-32
 	XORQ         SI, SI
 
 by4:
-	LEAQ      128(SI), DI
-	CMPQ      DI, BX
-	JA        after4
+	LEAQ       128(SI), DI
+	CMPQ       DI, BX
+	JA         after4
+	LEAQ       3072(DI), R8
+	CMPQ       R8, BX
+	JA         fetched
+	PREFETCHT1 3072(CX)(SI*1)
+	PREFETCHT1 3136(CX)(SI*1)
+	PREFETCHT1 3072(DX)(SI*1)
+	PREFETCHT1 3136(DX)(SI*1)
+
+fetched:
 	VPMOVZXWD (CX)(SI*1), Z3
 	VPSLLD    $0x10, Z3, Z3
 	VPMOVZXWD (DX)(SI*1), Z4
@@ -4680,7 +5466,7 @@ after1:
 	RET
 
 // func avx512ProductBFloat16(dst *byte, a *byte, b *byte, n int)
-// Requires: AVX, AVX512F
+// Requires: AVX, AVX512F, MMX+
 TEXT ·avx512ProductBFloat16(SB), NOSPLIT, $0-32
 	MOVQ         dst+0(FP), AX
 	MOVQ         a+8(FP), CX
@@ -4698,9 +5484,18 @@ TEXT ·avx512ProductBFloat16(SB), NOSPLIT, $0-32
 	XORQ         SI, SI
 
 by4:
-	LEAQ      128(SI), DI
-	CMPQ      DI, BX
-	JA        after4
+	LEAQ       128(SI), DI
+	CMPQ       DI, BX
+	JA         after4
+	LEAQ       3072(DI), R8
+	CMPQ       R8, BX
+	JA         fetched
+	PREFETCHT1 3072(CX)(SI*1)
+	PREFETCHT1 3136(CX)(SI*1)
+	PREFETCHT1 3072(DX)(SI*1)
+	PREFETCHT1 3136(DX)(SI*1)
+
+fetched:
 	VPMOVZXWD (CX)(SI*1), Z3
 	VPSLLD    $0x10, Z3, Z3
 	VPMOVZXWD (DX)(SI*1), Z4
@@ -4782,7 +5577,7 @@ after1:
 	RET
 
 // func avx512MinBFloat16(dst *byte, a *byte, b *byte, n int)
-// Requires: AVX, AVX512F
+// Requires: AVX, AVX512F, MMX+
 TEXT ·avx512MinBFloat16(SB), NOSPLIT, $0-32
 	MOVQ         dst+0(FP), AX
 	MOVQ         a+8(FP), CX
@@ -4800,9 +5595,18 @@ TEXT ·avx512MinBFloat16(SB), NOSPLIT, $0-32
 	XORQ         SI, SI
 
 by4:
-	LEAQ      128(SI), DI
-	CMPQ      DI, BX
-	JA        after4
+	LEAQ       128(SI), DI
+	CMPQ       DI, BX
+	JA         after4
+	LEAQ       3072(DI), R8
+	CMPQ       R8, BX
+	JA         fetched
+	PREFETCHT1 3072(CX)(SI*1)
+	PREFETCHT1 3136(CX)(SI*1)
+	PREFETCHT1 3072(DX)(SI*1)
+	PREFETCHT1 3136(DX)(SI*1)
+
+fetched:
 	VPMOVZXWD (CX)(SI*1), Z3
 	VPSLLD    $0x10, Z3, Z3
 	VPMOVZXWD (DX)(SI*1), Z4
@@ -4894,7 +5698,7 @@ after1:
 	RET
 
 // func avx512MaxBFloat16(dst *byte, a *byte, b *byte, n int)
-// Requires: AVX, AVX512DQ, AVX512F
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
 TEXT ·avx512MaxBFloat16(SB), NOSPLIT, $0-32
 	MOVQ         dst+0(FP), AX
 	MOVQ         a+8(FP), CX
@@ -4912,9 +5716,18 @@ TEXT ·avx512MaxBFloat16(SB), NOSPLIT, $0-32
 	XORQ         SI, SI
 
 by4:
-	LEAQ      128(SI), DI
-	CMPQ      DI, BX
-	JA        after4
+	LEAQ       128(SI), DI
+	CMPQ       DI, BX
+	JA         after4
+	LEAQ       3072(DI), R8
+	CMPQ       R8, BX
+	JA         fetched
+	PREFETCHT1 3072(CX)(SI*1)
+	PREFETCHT1 3136(CX)(SI*1)
+	PREFETCHT1 3072(DX)(SI*1)
+	PREFETCHT1 3136(DX)(SI*1)
+
+fetched:
 	VPMOVZXWD (CX)(SI*1), Z3
 	VPSLLD    $0x10, Z3, Z3
 	VPMOVZXWD (DX)(SI*1), Z4
@@ -5207,7 +6020,7 @@ after1:
 	RET
 
 // func avx512SumFloat32(dst *byte, a *byte, b *byte, n int)
-// Requires: AVX, AVX512F
+// Requires: AVX, AVX512F, MMX+
 TEXT ·avx512SumFloat32(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), AX
 	MOVQ a+8(FP), CX
@@ -5216,9 +6029,22 @@ TEXT ·avx512SumFloat32(SB), NOSPLIT, $0-32
 	XORQ SI, SI
 
 by4:
-	LEAQ    256(SI), DI
-	CMPQ    DI, BX
-	JA      after4
+	LEAQ       256(SI), DI
+	CMPQ       DI, BX
+	JA         after4
+	LEAQ       3072(DI), R8
+	CMPQ       R8, BX
+	JA         fetched
+	PREFETCHT1 3072(CX)(SI*1)
+	PREFETCHT1 3136(CX)(SI*1)
+	PREFETCHT1 3200(CX)(SI*1)
+	PREFETCHT1 3264(CX)(SI*1)
+	PREFETCHT1 3072(DX)(SI*1)
+	PREFETCHT1 3136(DX)(SI*1)
+	PREFETCHT1 3200(DX)(SI*1)
+	PREFETCHT1 3264(DX)(SI*1)
+
+fetched:
 	VMOVUPS (CX)(SI*1), Z0
 	VMOVUPS (DX)(SI*1), Z1
 	VADDPS  Z1, Z0, Z0
@@ -5255,7 +6081,7 @@ after1:
 	RET
 
 // func avx512ProductFloat32(dst *byte, a *byte, b *byte, n int)
-// Requires: AVX, AVX512F
+// Requires: AVX, AVX512F, MMX+
 TEXT ·avx512ProductFloat32(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), AX
 	MOVQ a+8(FP), CX
@@ -5264,9 +6090,22 @@ TEXT ·avx512ProductFloat32(SB), NOSPLIT, $0-32
 	XORQ SI, SI
 
 by4:
-	LEAQ    256(SI), DI
-	CMPQ    DI, BX
-	JA      after4
+	LEAQ       256(SI), DI
+	CMPQ       DI, BX
+	JA         after4
+	LEAQ       3072(DI), R8
+	CMPQ       R8, BX
+	JA         fetched
+	PREFETCHT1 3072(CX)(SI*1)
+	PREFETCHT1 3136(CX)(SI*1)
+	PREFETCHT1 3200(CX)(SI*1)
+	PREFETCHT1 3264(CX)(SI*1)
+	PREFETCHT1 3072(DX)(SI*1)
+	PREFETCHT1 3136(DX)(SI*1)
+	PREFETCHT1 3200(DX)(SI*1)
+	PREFETCHT1 3264(DX)(SI*1)
+
+fetched:
 	VMOVUPS (CX)(SI*1), Z0
 	VMOVUPS (DX)(SI*1), Z1
 	VMULPS  Z1, Z0, Z0
@@ -5303,7 +6142,7 @@ after1:
 	RET
 
 // func avx512MinFloat32(dst *byte, a *byte, b *byte, n int)
-// Requires: AVX, AVX512F
+// Requires: AVX, AVX512F, MMX+
 TEXT ·avx512MinFloat32(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), AX
 	MOVQ a+8(FP), CX
@@ -5312,9 +6151,22 @@ TEXT ·avx512MinFloat32(SB), NOSPLIT, $0-32
 	XORQ SI, SI
 
 by4:
-	LEAQ    256(SI), DI
-	CMPQ    DI, BX
-	JA      after4
+	LEAQ       256(SI), DI
+	CMPQ       DI, BX
+	JA         after4
+	LEAQ       3072(DI), R8
+	CMPQ       R8, BX
+	JA         fetched
+	PREFETCHT1 3072(CX)(SI*1)
+	PREFETCHT1 3136(CX)(SI*1)
+	PREFETCHT1 3200(CX)(SI*1)
+	PREFETCHT1 3264(CX)(SI*1)
+	PREFETCHT1 3072(DX)(SI*1)
+	PREFETCHT1 3136(DX)(SI*1)
+	PREFETCHT1 3200(DX)(SI*1)
+	PREFETCHT1 3264(DX)(SI*1)
+
+fetched:
 	VMOVUPS (CX)(SI*1), Z0
 	VMOVUPS (DX)(SI*1), Z1
 	VMINPS  Z0, Z1, Z2
@@ -5361,7 +6213,7 @@ after1:
 	RET
 
 // func avx512MaxFloat32(dst *byte, a *byte, b *byte, n int)
-// Requires: AVX, AVX512DQ, AVX512F
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
 TEXT ·avx512MaxFloat32(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), AX
 	MOVQ a+8(FP), CX
@@ -5370,9 +6222,22 @@ TEXT ·avx512MaxFloat32(SB), NOSPLIT, $0-32
 	XORQ SI, SI
 
 by4:
-	LEAQ     256(SI), DI
-	CMPQ     DI, BX
-	JA       after4
+	LEAQ       256(SI), DI
+	CMPQ       DI, BX
+	JA         after4
+	LEAQ       3072(DI), R8
+	CMPQ       R8, BX
+	JA         fetched
+	PREFETCHT1 3072(CX)(SI*1)
+	PREFETCHT1 3136(CX)(SI*1)
+	PREFETCHT1 3200(CX)(SI*1)
+	PREFETCHT1 3264(CX)(SI*1)
+	PREFETCHT1 3072(DX)(SI*1)
+	PREFETCHT1 3136(DX)(SI*1)
+	PREFETCHT1 3200(DX)(SI*1)
+	PREFETCHT1 3264(DX)(SI*1)
+
+fetched:
 	VMOVUPS  (CX)(SI*1), Z0
 	VMOVUPS  (DX)(SI*1), Z1
 	VCMPPS   $0x03, Z1, Z0, K1
@@ -5522,7 +6387,7 @@ after1:
 	RET
 
 // func avx512SumFloat64(dst *byte, a *byte, b *byte, n int)
-// Requires: AVX, AVX512F
+// Requires: AVX, AVX512F, MMX+
 TEXT ·avx512SumFloat64(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), AX
 	MOVQ a+8(FP), CX
@@ -5531,9 +6396,22 @@ TEXT ·avx512SumFloat64(SB), NOSPLIT, $0-32
 	XORQ SI, SI
 
 by4:
-	LEAQ    256(SI), DI
-	CMPQ    DI, BX
-	JA      after4
+	LEAQ       256(SI), DI
+	CMPQ       DI, BX
+	JA         after4
+	LEAQ       3072(DI), R8
+	CMPQ       R8, BX
+	JA         fetched
+	PREFETCHT1 3072(CX)(SI*1)
+	PREFETCHT1 3136(CX)(SI*1)
+	PREFETCHT1 3200(CX)(SI*1)
+	PREFETCHT1 3264(CX)(SI*1)
+	PREFETCHT1 3072(DX)(SI*1)
+	PREFETCHT1 3136(DX)(SI*1)
+	PREFETCHT1 3200(DX)(SI*1)
+	PREFETCHT1 3264(DX)(SI*1)
+
+fetched:
 	VMOVUPS (CX)(SI*1), Z0
 	VMOVUPS (DX)(SI*1), Z1
 	VADDPD  Z1, Z0, Z0
@@ -5570,7 +6448,7 @@ after1:
 	RET
 
 // func avx512ProductFloat64(dst *byte, a *byte, b *byte, n int)
-// Requires: AVX, AVX512F
+// Requires: AVX, AVX512F, MMX+
 TEXT ·avx512ProductFloat64(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), AX
 	MOVQ a+8(FP), CX
@@ -5579,9 +6457,22 @@ TEXT ·avx512ProductFloat64(SB), NOSPLIT, $0-32
 	XORQ SI, SI
 
 by4:
-	LEAQ    256(SI), DI
-	CMPQ    DI, BX
-	JA      after4
+	LEAQ       256(SI), DI
+	CMPQ       DI, BX
+	JA         after4
+	LEAQ       3072(DI), R8
+	CMPQ       R8, BX
+	JA         fetched
+	PREFETCHT1 3072(CX)(SI*1)
+	PREFETCHT1 3136(CX)(SI*1)
+	PREFETCHT1 3200(CX)(SI*1)
+	PREFETCHT1 3264(CX)(SI*1)
+	PREFETCHT1 3072(DX)(SI*1)
+	PREFETCHT1 3136(DX)(SI*1)
+	PREFETCHT1 3200(DX)(SI*1)
+	PREFETCHT1 3264(DX)(SI*1)
+
+fetched:
 	VMOVUPS (CX)(SI*1), Z0
 	VMOVUPS (DX)(SI*1), Z1
 	VMULPD  Z1, Z0, Z0
@@ -5618,7 +6509,7 @@ after1:
 	RET
 
 // func avx512MinFloat64(dst *byte, a *byte, b *byte, n int)
-// Requires: AVX, AVX512F
+// Requires: AVX, AVX512F, MMX+
 TEXT ·avx512MinFloat64(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), AX
 	MOVQ a+8(FP), CX
@@ -5627,9 +6518,22 @@ TEXT ·avx512MinFloat64(SB), NOSPLIT, $0-32
 	XORQ SI, SI
 
 by4:
-	LEAQ    256(SI), DI
-	CMPQ    DI, BX
-	JA      after4
+	LEAQ       256(SI), DI
+	CMPQ       DI, BX
+	JA         after4
+	LEAQ       3072(DI), R8
+	CMPQ       R8, BX
+	JA         fetched
+	PREFETCHT1 3072(CX)(SI*1)
+	PREFETCHT1 3136(CX)(SI*1)
+	PREFETCHT1 3200(CX)(SI*1)
+	PREFETCHT1 3264(CX)(SI*1)
+	PREFETCHT1 3072(DX)(SI*1)
+	PREFETCHT1 3136(DX)(SI*1)
+	PREFETCHT1 3200(DX)(SI*1)
+	PREFETCHT1 3264(DX)(SI*1)
+
+fetched:
 	VMOVUPS (CX)(SI*1), Z0
 	VMOVUPS (DX)(SI*1), Z1
 	VMINPD  Z0, Z1, Z2
@@ -5676,7 +6580,7 @@ after1:
 	RET
 
 // func avx512MaxFloat64(dst *byte, a *byte, b *byte, n int)
-// Requires: AVX, AVX512DQ, AVX512F
+// Requires: AVX, AVX512DQ, AVX512F, MMX+
 TEXT ·avx512MaxFloat64(SB), NOSPLIT, $0-32
 	MOVQ dst+0(FP), AX
 	MOVQ a+8(FP), CX
@@ -5685,9 +6589,22 @@ TEXT ·avx512MaxFloat64(SB), NOSPLIT, $0-32
 	XORQ SI, SI
 
 by4:
-	LEAQ     256(SI), DI
-	CMPQ     DI, BX
-	JA       after4
+	LEAQ       256(SI), DI
+	CMPQ       DI, BX
+	JA         after4
+	LEAQ       3072(DI), R8
+	CMPQ       R8, BX
+	JA         fetched
+	PREFETCHT1 3072(CX)(SI*1)
+	PREFETCHT1 3136(CX)(SI*1)
+	PREFETCHT1 3200(CX)(SI*1)
+	PREFETCHT1 3264(CX)(SI*1)
+	PREFETCHT1 3072(DX)(SI*1)
+	PREFETCHT1 3136(DX)(SI*1)
+	PREFETCHT1 3200(DX)(SI*1)
+	PREFETCHT1 3264(DX)(SI*1)
+
+fetched:
 	VMOVUPS  (CX)(SI*1), Z0
 	VMOVUPS  (DX)(SI*1), Z1
 	VCMPPD   $0x03, Z1, Z0, K1
@@ -5835,7 +6752,7 @@ after1:
 	RET
 
 // func avx512Carries(data *byte, n int, mask uint64, addend uint64) uint64
-// Requires: AVX, AVX512F
+// Requires: AVX, AVX512F, MMX+
 TEXT ·avx512Carries(SB), NOSPLIT, $64-40
 	MOVQ         data+0(FP), AX
 	MOVL         $0x00000000, CX
@@ -5851,9 +6768,18 @@ TEXT ·avx512Carries(SB), NOSPLIT, $64-40
 	XORQ         DX, DX
 
 by4:
-	LEAQ   256(DX), BX
-	CMPQ   BX, CX
-	JA     after4
+	LEAQ       256(DX), BX
+	CMPQ       BX, CX
+	JA         after4
+	LEAQ       3072(BX), SI
+	CMPQ       SI, CX
+	JA         fetched
+	PREFETCHT1 3072(AX)(DX*1)
+	PREFETCHT1 3136(AX)(DX*1)
+	PREFETCHT1 3200(AX)(DX*1)
+	PREFETCHT1 3264(AX)(DX*1)
+
+fetched:
 	VPANDD (AX)(DX*1), Z1, Z3
 	VPADDQ Z2, Z3, Z3
 	VPORD  Z3, Z0, Z0

@@ -153,8 +153,12 @@ func (s x86) broadcast(value uint32) VecVirtual {
 	return y
 }
 
+// lookAhead is how far ahead a loop asks for its inputs. The CPU's own reading ahead stops at the end of each page, and
+// keeps too few of another core's lines on their way. Nothing is asked for beyond the end, which may be that core's.
+const lookAhead = 3 << 10
+
 // loop emits body for each register's worth of n bytes, four at a time while they last.
-func loop(step int, body func(at func(base Register) Mem)) {
+func loop(step int, inputs []Register, body func(at func(base Register) Mem)) {
 	n, i, next := Load(Param("n"), GP64()), GP64(), GP64()
 	XORQ(i, i)
 	for _, unroll := range []int{4, 1} {
@@ -163,6 +167,18 @@ func loop(step int, body func(at func(base Register) Mem)) {
 		LEAQ(Mem{Base: i, Disp: unroll * step}, next)
 		CMPQ(next, n)
 		JA(LabelRef(end))
+		if unroll > 1 && inputs != nil {
+			ahead := GP64()
+			LEAQ(Mem{Base: next, Disp: lookAhead}, ahead)
+			CMPQ(ahead, n)
+			JA(LabelRef("fetched"))
+			for _, input := range inputs {
+				for line := 0; line < unroll*step; line += 64 {
+					PREFETCHT1(Mem{Base: input, Index: i, Scale: 1, Disp: lookAhead + line})
+				}
+			}
+			Label("fetched")
+		}
 		for k := range unroll {
 			body(func(base Register) Mem { return Mem{Base: base, Index: i, Scale: 1, Disp: k * step} })
 		}
@@ -186,7 +202,7 @@ func (s x86) combiner(name, element, opName string) bool {
 	TEXT(name, NOSPLIT, "func"+combinerSignature)
 	dst, a, b := Load(Param("dst"), GP64()), Load(Param("a"), GP64()), Load(Param("b"), GP64())
 	l := t.layout()
-	loop(l.bytes, func(at func(Register) Mem) {
+	loop(l.bytes, []Register{a, b}, func(at func(Register) Mem) {
 		x, y := l.load(at(a)), l.load(at(b))
 		op(y, x, x)
 		l.store(x, at(dst))
@@ -210,7 +226,7 @@ func (s x86) scaler(name, element string, divide bool) {
 		VBROADCASTSS(scalar, by)
 	}
 	l := t.layout()
-	loop(l.bytes, func(at func(Register) Mem) {
+	loop(l.bytes, nil, func(at func(Register) Mem) {
 		x := l.load(at(data))
 		op(by, x, x)
 		l.store(x, at(data))
@@ -228,7 +244,7 @@ func (s x86) carries(name string) {
 	}
 	data, all := Load(Param("data"), GP64()), s.broadcast(0)
 	mask, addend := everywhere(Load(Param("mask"), GP64())), everywhere(Load(Param("addend"), GP64()))
-	loop(s.vectorSize(), func(at func(Register) Mem) {
+	loop(s.vectorSize(), []Register{data}, func(at func(Register) Mem) {
 		x := s.vector()
 		s.and(at(data), mask, x)
 		VPADDQ(addend, x, x)
