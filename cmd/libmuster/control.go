@@ -15,6 +15,8 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"os"
+	"runtime"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -28,6 +30,11 @@ import (
 func init() {
 	C.restore_process()
 	collective.RaiseFileLimitOnDemand()
+	// With no idle P, as on a rank that is bound to one core, Go's monitor thread keeps waking in order to take the P
+	// from Python's thread. That adds a quarter to a small call.
+	if runtime.GOMAXPROCS(0) == 1 && os.Getenv("GOMAXPROCS") == "" {
+		runtime.GOMAXPROCS(2)
+	}
 }
 
 func main() {}
