@@ -12,11 +12,11 @@ from collections.abc import Callable
 import figures
 from figures import BEDS, ENV, MUSTER, Comparison
 
-OPEN_MPI = [f"{BEDS}/openmpi5/bin/mpirun", "--allow-run-as-root", "--bind-to", "none"]
+OPEN_MPI = [f"{BEDS}/openmpi5/bin/mpirun", "--allow-run-as-root", "--bind-to", "core"]
 PARTS = {  # the launcher, the test bed, the table's title and the peer's name
     "openmpi": (OPEN_MPI, "openmpi5", "numpy, under Open MPI", "mpi4py"),
-    "mpich": ([f"{BEDS}/torch/bin/mpiexec"], "torch", "numpy, under MPICH", "mpi4py"),
-    "torch": ([MUSTER, "run"], "torch", "torch.distributed", "gloo"),
+    "mpich": ([f"{BEDS}/torch/bin/mpiexec", "-bind-to", "core"], "torch", "numpy, under MPICH", "mpi4py"),
+    "torch": ([MUSTER, "run", "--bind", "cores"], "torch", "torch.distributed", "gloo"),
 }
 TORCH_GOALS = {1 << 10: 0.05, 64 << 10: 0.05, 1 << 20: 0.2, 64 << 20: 0.5}
 TURN_SECONDS = 0.005
