@@ -2,7 +2,7 @@
 // agents are simulated in this process, each with its own TLS connection over loopback. Every rank sets a key,
 // reads that of a rank on another agent, passes a barrier and ends.
 //
-//	go run ./bench/scale [-muster bin/muster] [-rounds 3] [AGENTS...]
+//	go run ./bench/scale [-muster bin/muster] [-rounds 3] [-node-timeout 30s] [AGENTS...]
 package main
 
 import (
@@ -29,6 +29,8 @@ import (
 )
 
 const perNode = 8
+
+var nodeTimeout = flag.Duration("node-timeout", 30*time.Second, "the job's, which sets how often heartbeats are sent")
 
 // result is what one job took.
 type result struct {
@@ -102,7 +104,7 @@ func measure(muster string, nodes int) (r result, err error) {
 		return r, err
 	}
 	leader := exec.CommandContext(ctx, muster, "run", "--nodes", strconv.Itoa(nodes), "--node-rank", "0",
-		"--leader", address, "--per-node", strconv.Itoa(perNode), self)
+		"--leader", address, "--node-timeout", nodeTimeout.String(), "--per-node", strconv.Itoa(perNode), self)
 	leader.Env, leader.Stderr = append(os.Environ(), proto.EnvSecret+"="+string(secret)), os.Stderr
 
 	began, cpuBefore := time.Now(), ownCPU()
