@@ -173,6 +173,21 @@ def test_a_timeout_and_status_name_who_is_missing(muster):
     job.wait()
 
 
+def test_a_hang_is_blamed_on_the_role_of_the_member_that_is_awaited(muster):
+    text = """
+        import array, time, muster
+        group = muster.bridge("x", a=[0], b=None)
+        if group:
+            group.barrier()
+        muster.barrier()
+        if muster.rank() == 1:
+            time.sleep(600)
+        group.recv(array.array("q", [0]), 2 if muster.role() == "a" else 0)
+    """
+    job = run(muster, text, "--hang-timeout", 3, "--report", "report.json", *roles("a=2", "b=2"), status=124)
+    assert muster.report()["message"][0].startswith("role b: "), job.stderr
+
+
 def test_bad_members(muster):
     text = """
         import muster

@@ -281,6 +281,12 @@ def test_a_hang_is_blamed_on_the_role_that_the_other_waits_for(muster):
     assert muster.report()["message"][0].startswith("role sleeper: ")
 
 
+def test_of_roles_that_wait_for_each_other_a_hang_is_blamed_on_the_one_with_a_rank_that_does_not(muster):
+    described = "a=1 muster kv --role b get x", "b=2 sh -c '[ $RANK = 0 ] || sleep 600; muster kv --role a get y'"
+    muster.run("run", "--hang-timeout", 1, "--report", "report.json", *roles(*described), status=124)
+    assert muster.report()["message"][0].startswith("role b: ")
+
+
 def test_a_lost_node_restarts_only_the_roles_that_it_had(muster):
     with Network() as net:
         flags = "--spares", 1, "--max-restarts", 1, *roles("a=1", "b=1")

@@ -162,6 +162,23 @@ func (b *bridge) awaitedBy(c *client) job.RankSet {
 	return w.Ranks
 }
 
+// awaited returns the places that any member has long been waiting for.
+func (b *bridge) awaited() (places []place) {
+	for _, c := range b.members {
+		if c == nil {
+			continue
+		}
+		positions := b.awaitedBy(c)
+		for _, position := range positions {
+			places = append(places, b.places[position])
+		}
+		if b.peers == nil && len(positions) > 0 { // all wait for the same
+			break
+		}
+	}
+	return places
+}
+
 func (b *bridge) labels(positions job.RankSet) string {
 	places := make([]place, len(positions))
 	for i, position := range positions {

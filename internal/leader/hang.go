@@ -58,10 +58,16 @@ func (m *stallMonitor) watchForHang(a *attempt) {
 }
 
 // waitsForOtherRole reports whether the gang stands still for another that does not wait for a third. It is then for
-// that one's watchdog to judge.
+// that one's watchdog to judge. Where roles wait for each other, it is for one that has a rank which waits for nothing.
 func (g *gang) waitsForOtherRole() bool {
-	return len(g.gangs) > 1 && g.blockedFromOutside() && g.otherRoleIsActive()
+	if len(g.gangs) == 1 || !g.blockedFromOutside() {
+		return false
+	}
+	return g.otherRoleIsActive() || !g.hasFreeRank() && slices.ContainsFunc(g.gangs, (*gang).hasFreeRank)
 }
+
+// hasFreeRank reports whether a live rank is in no wait that the leader knows of.
+func (g *gang) hasFreeRank() bool { return len(g.waits()) < g.attempt.view.Size-len(g.attempt.gone) }
 
 func (g *gang) otherRoleIsActive() bool {
 	return slices.ContainsFunc(g.gangs, func(other *gang) bool {
@@ -72,6 +78,11 @@ func (g *gang) otherRoleIsActive() bool {
 // blockedFromOutside reports whether a rank waits for another role, and every rank that is waited for is itself waiting.
 func (g *gang) blockedFromOutside() (blocked bool) {
 	waits := g.waits()
+	for b := range g.bridges {
+		if slices.ContainsFunc(b.awaited(), func(p place) bool { return p.gang == g && waits[p.rank] == nil }) {
+			return false
+		}
+	}
 	for _, w := range waits {
 		if slices.ContainsFunc(w.Missing, func(rank int) bool { return waits[rank] == nil }) {
 			return false
