@@ -12,6 +12,7 @@ import pytest
 
 import beds
 from beds.mpi import DEBIAN_OPEN_MPI, MPICH, MPIS, OPEN_MPI_5, OPEN_MPIS
+from beds.network import signal_together
 from gangs import MPI_SUM, sums
 from harness import EXAMPLES, children, eventually
 from listeners import exchange
@@ -128,6 +129,18 @@ def test_killing_muster_leaves_no_files_either(muster, mpi, victim):
     assert leftovers(job) or mpi is MPICH  # which has unlinked its own by now
     os.kill(job.pid if victim == "agent" else children(job.pid)[0], signal.SIGKILL)
     eventually(lambda: not leftovers(job))
+
+
+def test_a_later_job_removes_the_folder_if_both_of_musters_processes_were_killed(muster):
+    program = WORLD + "print(os.environ['MUSTER_SOCKET'], os.environ['MUSTER_JOB']); input()"
+    env = OPEN_MPI_5.env | {"OMPI_MCA_btl": "self"}
+    job = muster.start("run", OPEN_MPI_5.python, "-c", "import os\n" + program, env=env, stdin=subprocess.PIPE)
+    [(socket, name)] = job.expect(r"^(\S+\.sock) (\w+)$")
+    folder = Path(socket).with_name(f"{name}.mpi-1")
+    assert folder.exists()
+    signal_together([job.pid, *children(job.pid)], signal.SIGKILL)
+    job.wait(None)
+    eventually(lambda: muster.run("run", "sleep", 0.2) and not folder.exists())
 
 
 @every_mpi

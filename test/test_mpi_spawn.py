@@ -272,7 +272,8 @@ def test_open_mpi_5_needs_no_setting_to_spawn_on_one_machine(muster, net):
 
 def test_losing_a_machine_that_has_only_spawned_ranks(muster, net):
     command = program(muster, OPEN_MPI_5, ON_HOSTS)
-    leader, _ = agents(muster, net, "run", "-n", 1, *command, env=OPEN_MPI_5.on_nodes | {"STAY": 600})
+    env = OPEN_MPI_5.on_nodes | {"STAY": 600, "OMPI_MCA_btl": "self,tcp"}  # nobody would remove its shared memory
+    leader, _ = agents(muster, net, "run", "-n", 1, *command, env=env)
     leader.expect("n1 n2")
     with fault("killed", net, "n2"):
         assert leader.wait(125).said[0].startswith("lost node 1 (n2)")

@@ -6,13 +6,13 @@ import (
 	"fmt"
 	"net"
 	"os"
-	"path/filepath"
 	"strings"
 
 	"github.com/muster/muster/internal/diagnose/printable"
 	"github.com/muster/muster/internal/host/environ"
 	"github.com/muster/muster/internal/host/port"
 	"github.com/muster/muster/internal/host/proc"
+	"github.com/muster/muster/internal/host/state"
 	"github.com/muster/muster/internal/job"
 	"github.com/muster/muster/internal/store/acl"
 	"github.com/muster/muster/internal/store/pmix"
@@ -103,8 +103,7 @@ func (a *Agent) admitPMIx(namespace string, rank int) (world *pmix.World, backen
 
 func (g *group) pmixWorld() *pmix.World {
 	if a := g.agent; g.pmix == nil {
-		// Beside the agents' sockets, not in one agent's scratch folder: several agents may share the host.
-		folder := filepath.Join(filepath.Dir(a.socket), fmt.Sprintf("%s.mpi-%d", a.Welcome.Job, g.view.World))
+		folder := state.MPIFolder(a.socket, g.view.World)
 		g.pmix = &pmix.World{Job: a.Welcome.Job, Number: g.view.World, Folder: folder, Oversubscribed: g.oversubscribed()}
 	}
 	return g.pmix

@@ -41,6 +41,19 @@ func SocketPath(job string, node int) (string, error) {
 	return "", fmt.Errorf("no folder for muster's sockets: %s", strings.Join(problems, "; "))
 }
 
+// MPIFolder is for the files of one of a job's MPI worlds. It is beside an agent's socket, and not in that agent's
+// scratch folder, since all the job's agents on a host must name the same.
+func MPIFolder(socket string, world int) string {
+	return filepath.Join(filepath.Dir(socket), jobOf(socket)+mpiInfix+strconv.Itoa(world))
+}
+
+const mpiInfix = ".mpi-"
+
+func jobOf(path string) string {
+	job, _, _ := strings.Cut(filepath.Base(path), ".")
+	return job
+}
+
 // socketSuffix keeps apart the jobs of different state folders, and of containers that share /tmp.
 func socketSuffix() string {
 	host, _ := os.Hostname()

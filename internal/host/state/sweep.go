@@ -2,6 +2,8 @@ package state
 
 import (
 	"os"
+	"path/filepath"
+	"slices"
 	"strings"
 	"time"
 )
@@ -39,7 +41,19 @@ func Sweep() {
 		if (deadSockets[path] || olderThan(path, bindTime)) && unbound(path) {
 			os.RemoveAll(strings.TrimSuffix(path, ".sock") + ".d") // the agent's scratch folder
 			os.Remove(path)
+			sweepMPIFolders(path)
 		}
+	}
+}
+
+// sweepMPIFolders removes those of a dead socket's job, unless that has another agent here.
+func sweepMPIFolders(socket string) {
+	if slices.ContainsFunc(allSockets(), func(other string) bool { return jobOf(other) == jobOf(socket) }) {
+		return
+	}
+	folders, _ := filepath.Glob(filepath.Join(filepath.Dir(socket), jobOf(socket)+mpiInfix+"*"))
+	for _, folder := range folders {
+		os.RemoveAll(folder)
 	}
 }
 
