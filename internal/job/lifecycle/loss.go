@@ -46,7 +46,7 @@ func (m *Machine) lost(e job.Lost) {
 		return
 	}
 
-	hit, at := m.gangsOn(e.Node), m.shareOn(e.Node)
+	hit, at, mayBeSucceeded := m.gangsOn(e.Node), m.shareOn(e.Node), m.Succession().Term > 0
 	causes, failedBefore := map[*role]job.Verdict{}, map[*role]bool{}
 	for _, r := range hit {
 		share, _ := r.plan.On(e.Node)
@@ -68,12 +68,18 @@ func (m *Machine) lost(e job.Lost) {
 			m.loseRanks(r, share, causes[r])
 		}
 	}
-	switch outvoted := m.quorum.lose(m.now, m.lossWindow(e)); {
-	case len(hit) > 0 && !replaceable && !elastic:
-		m.fail(v)
-		return
-	case outvoted && m.spec.FailsOver():
+	outvoted, stranding := m.quorum.lose(m.now, m.lossWindow(e)) && m.spec.FailsOver(), len(hit) > 0 && !replaceable && !elastic
+	if outvoted && !stranding {
 		v.Lines = append(v.Lines, "more than half of the nodes are lost, and may go on without this one")
+	}
+	// A rank's failure that is under way is no verdict then, as the others may have restarted after it.
+	if outvoted && mayBeSucceeded && slices.ContainsFunc(m.gangs, func(r *role) bool {
+		return r.failed() && (r.cause == nil || r.cause.Reason != job.ReasonNodeLost)
+	}) {
+		m.decide(v)
+	}
+	switch {
+	case outvoted || stranding:
 		m.fail(v)
 		return
 	case len(hit) == 0:

@@ -128,6 +128,9 @@ func (w *world) judge(v job.Verdict) {
 	if w.spec.HasRoles() && w.spec.Gang().MaxRestarts > 0 { // the first cause may be one that its role outlives
 		return
 	}
+	if w.spec.FailsOver() && v.Reason == job.ReasonNodeLost && len(w.machine.quorum.losses) > 1 { // the lost may have restarted after it
+		return
+	}
 	if w.cause != nil && (cause{v.Reason, v.ExitCode}) != *w.cause {
 		w.t.Fatalf("the first cause was %+v, but the verdict is %q", *w.cause, v.Lines)
 	}
