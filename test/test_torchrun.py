@@ -17,7 +17,7 @@ ENVIRONMENT = """
 import json, os, sys
 os.write(1, json.dumps({**os.environ, "arguments": sys.argv[1:]}).encode() + b"\\n")
 """
-MUSTERS_OWN = ("MUSTER_", "PMI_", "PYTHONUNBUFFERED", "GLOO_SOCKET_IFNAME")
+MUSTERS_OWN = ("MUSTER_", "PMI_", "PMIX_", "OMPI_MCA_", "MPIR_CVAR_", "PYTHONUNBUFFERED", "GLOO_SOCKET_IFNAME")
 # Both set these, each in its own way.
 UNEQUAL = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_ERROR_FILE")
 BOTH_STREAMS = ["--no-python", "sh", "-c", "echo out$RANK; echo err$RANK >&2"]

@@ -26,6 +26,7 @@ def kind(fd):
 
 if __name__ == "__main__":
     per_job = "MUSTER_JOB", "MUSTER_SOCKET", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_ERROR_FILE"
+    per_job += "PMIX_NAMESPACE", "PMIX_SERVER_URI3"
     scratch = os.environ["MUSTER_SOCKET"].removesuffix(".sock")
     shown = dict(entry.split("=", 1) for entry in Path("/proc/self/environ").read_text().split("\0")[:-1])
     status = dict(line.split(":\t", 1) for line in Path("/proc/self/status").read_text().splitlines())
