@@ -176,6 +176,8 @@ def make(seed):
     if faults and r.random() < 0.35:
         no_later_moment = faults[0].moment == "end" or faults[0].kind == "freeze driver"
         faults.append(fault(["start"] if no_later_moment else ["start", "reaction", "reaction", "end"]))
+        if (faults[0].action, faults[0].index) == (faults[1].action, faults[1].index):
+            faults[1] = replace(faults[1], lasts=faults[0].lasts)  # or the end of one would undo the other
     if any(f.kind == "freeze driver" for f in faults):
         # muster rightly waits for a driver that is stopped, until its user loses patience.
         faults.append(Fault("term", "launcher" if ssh else "agent", 0, "start", delay=0.5))
