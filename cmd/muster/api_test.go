@@ -22,7 +22,12 @@ import (
 func TestTheCommandsAreAsListed(t *testing.T) {
 	root := rootCommand()
 	root.InitDefaultCompletionCmd()
-	testkit.CheckList(t, "../../api/commands.txt", append(commandLines(root), "muster --"+root.Flags().Lookup("version").Name))
+	lines := append(commandLines(root), "muster --"+root.Flags().Lookup("version").Name)
+	// The first release listed these without a value, since it refused any.
+	for _, found := range regexp.MustCompile(`(muster torchrun --(?:numa-binding|log-line-prefix-template)) `).FindAllStringSubmatch(strings.Join(lines, "\n"), -1) {
+		lines = append(lines, found[1])
+	}
+	testkit.CheckList(t, "../../api/commands.txt", lines)
 }
 
 // commandLines leaves out hidden commands, which are muster's own. Hidden flags stay: they are other launchers'.
