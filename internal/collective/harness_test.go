@@ -131,7 +131,12 @@ func (w *world) open(rank int) *Endpoint {
 	if err != nil {
 		w.t.Fatal(err)
 	}
-	w.t.Cleanup(e.Close)
+	// As in a job, the world lasts. If it were collected between calls, this rank would count them afresh.
+	all := e.World()
+	w.t.Cleanup(func() {
+		e.Close()
+		runtime.KeepAlive(all)
+	})
 	w.endpoints[rank] = e
 	return e
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"math/rand/v2"
+	"runtime"
 	"slices"
 	"testing"
 	"time"
@@ -103,6 +104,7 @@ func TestARankThatIsAheadMayUseANameAgain(t *testing.T) {
 		w.must(func(rank int, world *Group) error {
 			// Rank 2 begins a collective, and sends rank 0 its last frame only once that has waited for long.
 			old, _ := world.endpoint.Group("tp", []int{0, 1, 2})
+			defer runtime.KeepAlive(old) // a rank that has lost the old group cannot tell it from another list
 			var c call
 			err := c.run(w.ctx, old, &arguments{verb: barrier, t: reduce.Uint8}, nil, func() *Error {
 				if err := c.barrier(old.layout.all); err != nil || rank == 1 {
@@ -111,7 +113,10 @@ func TestARankThatIsAheadMayUseANameAgain(t *testing.T) {
 				if rank == 0 {
 					return c.receiveInto(old.links[2:], nil)
 				}
-				<-waits[0]
+				select {
+				case <-waits[0]:
+				case <-w.ctx.Done():
+				}
 				return c.send(old.links[0], nil)
 			})
 			if err != nil || rank == 2 {

@@ -194,13 +194,17 @@ func TestUnusedGroupsAreFreedUnlessTheyHaveFailed(t *testing.T) {
 			e.mu.Unlock()
 		}
 	}
-	failure := e.World().Broadcast(w.ctx, nil, reduce.Uint8, 2)
-	awaitGroups(1)
-	if again := e.World().Barrier(w.ctx); again != failure {
+	failing := func() *Group {
+		g, _ := e.Group("failing", e.World().ranks)
+		return g
+	}
+	failure := failing().Broadcast(w.ctx, nil, reduce.Uint8, 2)
+	awaitGroups(2) // that, and the world
+	if again := failing().Barrier(w.ctx); again != failure {
 		t.Errorf("the group failed with %v, and made again says %v", failure, again)
 	}
 	e.BeginEpoch(1)
-	awaitGroups(0)
+	awaitGroups(1)
 }
 
 func TestAClosedEndpointIsCollectedThoughItsCallbacksLeadToAGroup(t *testing.T) {
