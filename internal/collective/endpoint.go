@@ -77,6 +77,7 @@ type Endpoint struct {
 
 	mu      sync.Mutex // taken after a link's locks, never before
 	groups  map[uint64]weak.Pointer[Group]
+	freed   []uint64 // the latest to have left groups
 	failed  []*Group // in this epoch
 	aborts  map[uint64]error
 	waiting []*waiter

@@ -85,11 +85,16 @@ func (e *Endpoint) Group(name string, ranks []int) (*Group, error) {
 	return g, nil
 }
 
+// maxFreed is how many freed groups a rank still knows. A slower member may be in the last call of one, and that must not
+// pass for a disagreement on the members of a new group with the same name.
+const maxFreed = 256
+
 func (e *Endpoint) forgetGroup(id uint64) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	if e.groups[id].Value() == nil { // or it has been made again
 		delete(e.groups, id)
+		e.freed = append(e.freed[max(0, len(e.freed)+1-maxFreed):], id)
 	}
 }
 

@@ -15,7 +15,8 @@ func shareName(id, other uint64) bool { return id != other && id>>32 == other>>3
 func (e *Endpoint) knows(group uint64) bool {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	return e.groups[group].Value() != nil
+	_, known := e.groups[group]
+	return known || slices.Contains(e.freed, group)
 }
 
 // conflictingGroup returns the unknown group with this stream's name in which the peer has begun a collective, or 0.

@@ -104,7 +104,6 @@ func TestARankThatIsAheadMayUseANameAgain(t *testing.T) {
 		w.must(func(rank int, world *Group) error {
 			// Rank 2 begins a collective, and sends rank 0 its last frame only once that has waited for long.
 			old, _ := world.endpoint.Group("tp", []int{0, 1, 2})
-			defer runtime.KeepAlive(old) // a rank that has lost the old group cannot tell it from another list
 			var c call
 			err := c.run(w.ctx, old, &arguments{verb: barrier, t: reduce.Uint8}, nil, func() *Error {
 				if err := c.barrier(old.layout.all); err != nil || rank == 1 {
@@ -122,6 +121,8 @@ func TestARankThatIsAheadMayUseANameAgain(t *testing.T) {
 			if err != nil || rank == 2 {
 				return err
 			}
+			c = call{}
+			runtime.GC() // frees the old group, which must not pass for another list
 			g, _ := world.endpoint.Group("tp", []int{0, 1})
 			return g.Barrier(w.ctx)
 		})
