@@ -20,6 +20,7 @@ COLLECTIVES = """
         large = array.array("q", [group.rank]) * 300_000
         group.all_reduce(large)
         names, pair = group.all_gather_object(muster.role()), group.subgroup("pair", [0, 2])
+        assert not pair or pair is muster.group("pair")
         print(group.rank, group.size, set(large), names, pair and pair.broadcast_object("b"))
     else:
         print("outside")

@@ -38,7 +38,7 @@ func (w *World) Bridge(ctx context.Context, name string, parts []proto.Part) (*G
 	w = w.Home()
 	w.bridging.Lock()
 	defer w.bridging.Unlock()
-	switch old := w.Lookup(name); {
+	switch old := w.ownGroup(name); {
 	case name == "":
 		return nil, errors.New("a bridge needs a name")
 	case old == nil:

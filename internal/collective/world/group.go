@@ -43,8 +43,18 @@ func (g *Group) Open(ctx context.Context) (*collective.Group, error) {
 	return opened, err
 }
 
-// Lookup returns the group with this name, or nil.
+// Lookup returns the group with this name, or nil. Each bridge names its own parts, so w's come first, then those of
+// the role's world, and then those of the oldest bridge that has the name.
 func (w *World) Lookup(name string) *Group {
+	for _, in := range append([]*World{w, w.Home()}, w.Home().openBridges()...) {
+		if g := in.ownGroup(name); g != nil {
+			return g
+		}
+	}
+	return nil
+}
+
+func (w *World) ownGroup(name string) *Group {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	return w.named[name]
