@@ -275,6 +275,12 @@ def test_status_stacks_metrics_and_the_trace_show_roles(muster):
     assert "b:0" in (muster.folder / "trace.json").read_text()
 
 
+def test_ps_shows_the_command_of_each_role(muster):
+    described = roles("a=2 sleep 600", "b=1 sh -c 'echo up; sleep 600'")
+    muster.start("run", *described).expect("up")
+    assert [job["command"] for job in json.loads(muster.run("ps", "--json").stdout)] == [list(described)]
+
+
 def test_a_hang_is_blamed_on_the_role_that_the_other_waits_for(muster):
     described = "waiter=1 muster kv --role sleeper get key", "sleeper=1 sleep 600"
     muster.run("run", "--hang-timeout", 1, "--report", "report.json", *roles(*described), status=124)

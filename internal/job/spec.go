@@ -12,6 +12,8 @@ import (
 	"strconv"
 	"strings"
 	"time"
+
+	"github.com/kballard/go-shellquote"
 )
 
 // Limits on the size of a job.
@@ -150,12 +152,19 @@ func (s Spec) FailsOver() bool {
 // StopTime is the longest that an agent takes to notice that its leader is out of reach, and to stop its ranks.
 func (s Spec) StopTime() time.Duration { return s.NodeTimeout + s.FailGrace }
 
-// Command is what the user asked to run: the driver's, or else the first gang's.
+// Command is what the user asked to run: the driver's, or the gangs' one, or else each gang's as --role gives it.
 func (s Spec) Command() []string {
 	if driver := s.Driver(); driver != nil {
 		return driver.Command.Args
 	}
-	return s.Gang().Command.Args
+	if !slices.ContainsFunc(s.Gangs(), func(r Role) bool { return !slices.Equal(r.Command.Args, s.Gang().Command.Args) }) {
+		return s.Gang().Command.Args
+	}
+	var flags []string
+	for _, gang := range s.Gangs() {
+		flags = append(flags, "--role", strings.TrimSpace(fmt.Sprintf("%s=%d %s", gang.Name, gang.Ranks, shellquote.Join(gang.Command.Args...))))
+	}
+	return flags
 }
 
 // CheckRanks reports a flag that names a rank which the job does not have. size is that of a gang that is left to the nodes.
