@@ -102,7 +102,7 @@ func (c *call) exchangeRounds(t *fullMesh, out, in [][]byte, pairs pairing) *Err
 		if dst, src := piece(in[t.me], round, t.chunk), piece(own, round, t.chunk); incoming >= uncached {
 			cache.CopyAround(dst, src)
 		} else {
-			copy(dst, src)
+			cache.Copy(dst, src)
 		}
 		pending := t.others
 		if round > 0 || pairs != allPairs {

@@ -9,6 +9,18 @@ const Line = 64
 // Own starts taking data's lines from the cores that have read them, so that a later write need not wait for that.
 func Own(data []byte) { own(unsafe.SliceData(data), len(data)) }
 
+// Copy is copy for buffers that do not overlap. It uses the CPU's string instruction, which replaces whole lines without
+// first fetching them from the core that has read them. Go's copy does that only on Intel. Callers pass pieces of
+// bounded size.
+func Copy(dst, src []byte) {
+	const worthwhile = 2 << 10
+	if n := min(len(dst), len(src)); n >= worthwhile && hasFastStrings() {
+		copyString(&dst[0], &src[0], n)
+	} else {
+		copy(dst, src)
+	}
+}
+
 // CopyAround is copy for buffers that do not overlap. Where CanBypass, it writes to main memory, without first reading
 // dst into the cache. Assembly cannot be preempted, so callers pass pieces of bounded size.
 func CopyAround(dst, src []byte) {

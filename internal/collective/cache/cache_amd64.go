@@ -20,3 +20,9 @@ func canReadAhead() bool { return cpu.X86.HasAVX512VBMI2 }
 //
 //go:noescape
 func copyLinesAhead(dst, src *byte, n int)
+
+// VBMI2 leaves out Zen 3, which is reported to be many times slower at it for some alignments.
+func hasFastStrings() bool { return cpu.X86.HasERMS && cpu.X86.HasAVX512VBMI2 }
+
+//go:noescape
+func copyString(dst, src *byte, n int)

@@ -12,3 +12,7 @@ func copyLinesAround(_, _ *byte, _ int) { panic("cache: this CPU's cannot be byp
 func canReadAhead() bool { return false }
 
 func copyLinesAhead(_, _ *byte, _ int) { panic("cache: this CPU cannot read ahead") }
+
+func hasFastStrings() bool { return false }
+
+func copyString(_, _ *byte, _ int) { panic("cache: this CPU has no string instruction") }

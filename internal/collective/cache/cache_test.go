@@ -23,13 +23,18 @@ func TestCopyAroundIsCopyAtAnyAlignmentAndLength(t *testing.T) {
 	}
 }
 
-func TestCopyInIsCopy(t *testing.T) {
+func TestCopyAndCopyInAreCopy(t *testing.T) {
+	t.Run("Copy", func(t *testing.T) { compareWithCopy(t, Copy) })
+	t.Run("CopyIn", func(t *testing.T) { compareWithCopy(t, CopyIn) })
+}
+
+func compareWithCopy(t *testing.T, candidate func(dst, src []byte)) {
 	r, source := rand.New(rand.NewPCG(1, 1)), make([]byte, 16*lookAhead)
 	_, _ = rand.NewChaCha8([32]byte{}).Read(source)
 	for range 200 {
 		got, want := make([]byte, len(source)), make([]byte, len(source))
 		offset, room, src := r.IntN(Line), r.IntN(15*lookAhead), source[r.IntN(Line):][:r.IntN(15*lookAhead)]
-		CopyIn(got[offset:][:room], src)
+		candidate(got[offset:][:room], src)
 		copy(want[offset:][:room], src)
 		if !bytes.Equal(got, want) {
 			t.Fatalf("%d bytes were copied wrongly into %d at offset %d", len(src), room, offset)

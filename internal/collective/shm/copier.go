@@ -7,8 +7,8 @@ import (
 )
 
 // A copier puts payloads into the ring, through the cache or around it. If the reader shares a cache with this CPU,
-// going through is twice as fast. If it is on another die or socket, each line must first be taken back from it, and
-// going around is twice as fast. Ranks and virtual CPUs move, so now and then the copier times a frame each way.
+// going through is twice as fast. If it is on another die or socket, some CPUs first take each line back from it,
+// and going around is twice as fast. Ranks and virtual CPUs move, so now and then the copier times a frame each way.
 type copier struct {
 	frames uint
 	cached float64 // the latest trial's nanoseconds per byte
@@ -25,7 +25,7 @@ const (
 
 func (c *copier) copy(room, payload []byte) {
 	if len(payload) < worthChoosing || !cache.CanBypass() {
-		copy(room, payload)
+		cache.Copy(room, payload)
 		return
 	}
 	c.frames++
@@ -59,6 +59,6 @@ func transfer(room, payload []byte, bypass bool) {
 	if bypass {
 		cache.CopyAround(room, payload)
 	} else {
-		copy(room, payload)
+		cache.Copy(room, payload)
 	}
 }
