@@ -81,6 +81,9 @@ func (c *call) exchangeRounds(t *fullMesh, out, in [][]byte, pairs pairing) *Err
 	for i := range in {
 		longest, incoming = max(longest, len(out[i]), len(in[i])), incoming+len(in[i])
 	}
+	if c.header.Verb == broadcast && g.layout.oneHost {
+		incoming = int(c.header.Bytes) // of which one exchange may bring only a stretch
+	}
 	own := out[t.me]
 	if unsafe.SliceData(own) == unsafe.SliceData(in[t.me]) {
 		own = nil
@@ -282,7 +285,8 @@ func (c *call) reduceScatter(t *fullMesh, dst []byte, divisor int) *Error {
 // broadcast copies root's data to the others. If there is much, root sends each a share, and they pass those around.
 func (c *call) broadcast(t *fullMesh, data []byte, root int) *Error {
 	g, n := c.group, len(t.links)
-	if n <= 2 || len(data) <= t.chunk {
+	// Among three ranks on one host, passing shares around takes as many copies, in twice the rounds.
+	if n <= 2 || n == 3 && g.layout.oneHost || len(data) <= t.chunk {
 		if t.me == root {
 			for i := range n {
 				g.out[i] = data

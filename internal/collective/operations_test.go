@@ -277,6 +277,24 @@ func TestOperationsOfManyFrames(t *testing.T) {
 	})
 }
 
+func TestABroadcastThatGoesAroundTheCache(t *testing.T) {
+	want := make([]byte, uncached+77)
+	_, _ = rand.NewChaCha8([32]byte{}).Read(want)
+	for size := 2; size <= 4; size++ {
+		w := newWorld(t, size, sharedMemory)
+		w.must(func(rank int, g *Group) error {
+			data := make([]byte, rank+len(want))[rank:] // at several alignments
+			if rank == 1 {
+				copy(data, want)
+			}
+			if err := g.Broadcast(w.ctx, data, reduce.Uint8, 1); err != nil || bytes.Equal(data, want) {
+				return err
+			}
+			return fmt.Errorf("rank %d of %d has other data than the root", rank, size)
+		})
+	}
+}
+
 func TestGroupsWorkAtOnceOverTheSameLinks(t *testing.T) {
 	onEachNetwork(t, func(t *testing.T, n network) {
 		w := newWorld(t, 5, n)
