@@ -7,7 +7,7 @@ import time
 from figures import MUSTER, Comparison
 from peers import PEERS, run_isolated, start_ray
 
-GENERATORS, ELEMENTS, ROUNDS = 2, 64 << 20, 5
+GENERATORS, ELEMENTS, ROUNDS = 2, 64 << 20, 11
 
 
 def report(weights, send):

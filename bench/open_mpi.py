@@ -35,7 +35,11 @@ def compare(version: str, program: str) -> None:
     subprocess.run(build, env=ENV | {"OMPI_CC": "gcc"}, check=True)
     local = ["OMPI_MCA_pml=ob1", "UCX_MEM_EVENTS=no", f"OMPI_MCA_btl=self,{shared_memory}"]
     table = Comparison(version, ["mpirun"])
-    for case, settings, rounds in ("", [], 5), (", shared memory only", local, 11):
+    cases = [("", [], 5), (", shared memory only", local, 11)]
+    if (lstopo := BEDS / bed / "bin" / "lstopo-no-graphics").exists():
+        subprocess.run([lstopo, "--force", f"{program}.xml"], check=True)
+        cases += [(", also a saved topology", [*local, f"HWLOC_XMLFILE={program}.xml", "HWLOC_THISSYSTEM=1"], 11)]
+    for case, settings, rounds in cases:
         for ranks in "4", "32":
             times = take_turns(bed, settings, [ranks, program], rounds, elapsed)
             table.row(f"Init to Finalize, {ranks} ranks{case}", times, goal=0.8)
