@@ -213,3 +213,30 @@ def test_a_signal_in_a_send_that_blocks_tears_no_frame():
         frames = [(b"Item", 1, body), (b"Heartbeat", 0, b""), (b"OK", 2, b"")]
         stream = b"".join(struct.pack("<IIQQI", len(n), 0, len(b), call, 0) + n + b for n, call, b in frames)
         assert theirs.recv(len(stream), socket.MSG_WAITALL) == stream
+
+
+@pytest.mark.parametrize(
+    "wait",
+    [
+        "pool.submit_sync(task)",
+        "pool.submit(task)[0].result()",
+        "list(pool.stream(task))",
+        "list(pool.map(task, [0]))",
+    ],
+)
+def test_a_wait_ends_for_a_ctrl_c_that_another_thread_takes(muster, wait):
+    driver = muster.script(f"""
+        import muster, os, signal, threading, time
+        def task(*_):
+            open("begun", "w").close()
+            time.sleep(600)
+        def take_ctrl_c():
+            while not os.path.exists("begun"):
+                time.sleep(0.01)
+            signal.pthread_kill(threading.get_ident(), signal.SIGINT)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        threading.Thread(target=take_ctrl_c).start()
+        with muster.Pool(1) as pool:
+            {wait}
+    """)
+    assert "KeyboardInterrupt" in muster.spawn(sys.executable, driver).wait(status=None).stderr

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import queue
 import time
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, TypeVar
 
 from muster._errors import Error, TaskError
 from muster._pool import payload
@@ -17,8 +18,19 @@ from muster._wire import Frame
 # A stream's buffer is full when it has this many items for each rank, or this many bytes in all.
 _BUFFER_ITEMS = 1024
 _BUFFER_BYTES = 256 << 20
+# Waits wake this often, since a signal that comes as one begins, or goes to another thread, does not end it.
+_WAKE_SECONDS = 0.1
 
 Reply = tuple[dict[str, Any], bytes | memoryview]
+T = TypeVar("T")
+
+
+def next_from(events: queue.SimpleQueue[T]) -> T:
+    while True:
+        try:
+            return events.get(timeout=_WAKE_SECONDS)
+        except queue.Empty:
+            pass
 
 
 class Call:
@@ -71,7 +83,7 @@ class Request(Call):
         return not self._over.empty()
 
     def wait(self) -> list[Reply]:
-        if error := self._over.get():
+        if error := next_from(self._over):
             raise error
         return self._replies
 
@@ -158,9 +170,21 @@ def _releasing_lock(method: Callable[..., Any]) -> Any:
     return wrapper
 
 
+def _waking(method: Callable[..., Any]) -> Any:
+    @functools.wraps(method)
+    def wrapper(future: Future[Any], timeout: float | None = None) -> Any:
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        with future._condition:
+            while not Future.done(future) and (left := deadline - time.monotonic()) > 0:
+                future._condition.wait(min(left, _WAKE_SECONDS))
+        return method(future, 0)
+
+    return wrapper
+
+
 class _Future(Future[Any]):
-    result = _releasing_lock(Future.result)
-    exception = _releasing_lock(Future.exception)
+    result = _releasing_lock(_waking(Future.result))
+    exception = _releasing_lock(_waking(Future.exception))
     done = _releasing_lock(Future.done)
     running = _releasing_lock(Future.running)
     cancelled = _releasing_lock(Future.cancelled)
@@ -219,7 +243,7 @@ class Items(Call):
 
     def get(self) -> tuple[int, Reply] | None:
         """Wait for an item and its number, or for a rank's result and 0. Returns None at the end."""
-        event = self._events.get()
+        event = next_from(self._events)
         if self.closed:
             return None
         if isinstance(event, Error):

@@ -16,7 +16,7 @@ from typing import Any
 
 from muster._errors import Error, RankDied, from_reply
 from muster._pool import payload
-from muster._pool.calls import Call, Futures, Items, Request
+from muster._pool.calls import Call, Futures, Items, Request, next_from
 from muster._pool.recycling import KEEP_SECONDS, Recycler
 from muster._pool.terminal import Terminal
 from muster._wire import Body, Connection, Frame, encode, locked, message
@@ -160,7 +160,7 @@ class Driver:
         try:
             self._waiters.add(changes)
             for _ in iter(condition, True):  # a `while` loop could skip the `finally`, in Python 3.13
-                changes.get()
+                next_from(changes)
         finally:
             self._waiters.discard(changes)
 

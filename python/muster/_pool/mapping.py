@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from muster._pool.calls import Request, value_of
+from muster._pool.calls import Request, next_from, value_of
 from muster._pool.driver import Driver
 from muster._wire import Frame
 
@@ -50,7 +50,7 @@ class Mapper:
                     continue
                 first = self._batches[0]
                 if first.results is None or not self._answered.empty():
-                    self._take(self._answered.get())
+                    self._take(next_from(self._answered))
                     continue
                 self._batches.popleft()
                 self._yielded += len(first.results)

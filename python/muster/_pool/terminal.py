@@ -47,7 +47,7 @@ class Terminal:
         if not present() or not _in_foreground():
             self._answer(number, decline=True)
             return
-        if wants_input:  # before the prompt shows: a thread that is starting can take a Ctrl-C from the main one
+        if wants_input:
             threading.Thread(target=self._read, args=(number,), name="muster-terminal", daemon=True).start()
         stream = sys.stdout if sys.stdout.isatty() else sys.stderr
         with contextlib.suppress(OSError, ValueError):
