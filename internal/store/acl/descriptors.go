@@ -28,16 +28,21 @@ func CheckDescriptors(conn net.Conn) error {
 		return err
 	}
 	// The kernel hands out the lowest free number, so all those below it are in use. The connection's own number
-	// would not do: if a server moves each connection to another descriptor, all arrive on the same low one.
-	limit := descriptors()
-	inUse := limit
+	// is not enough: if a server moves each connection to another descriptor, all arrive on the same low one.
+	highest := descriptors()
 	_ = raw.Control(func(fd uintptr) {
 		if next, err := unix.FcntlInt(fd, unix.F_DUPFD_CLOEXEC, 0); err == nil {
-			inUse = next
+			highest = max(int(fd), next)
 			_ = unix.Close(next)
 		}
 	})
-	if inUse >= limit-min(limit/8, 1024) {
+	return CheckNumber(highest)
+}
+
+// CheckNumber reports an error if fd is one of those last descriptors. A server that moves a connection must check the
+// new number, since another goroutine may have taken the free one that CheckDescriptors saw.
+func CheckNumber(fd int) error {
+	if limit := descriptors(); fd >= limit-min(limit/8, 1024) {
 		return fmt.Errorf("muster is close to its limit of %d open files: raise the hard limit (ulimit -Hn)", limit)
 	}
 	return nil

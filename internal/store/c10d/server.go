@@ -16,6 +16,8 @@ import (
 	"sync/atomic"
 	"syscall"
 	"time"
+
+	"github.com/muster/muster/internal/store/acl"
 )
 
 // stallLimit is how long a client may pause in the middle of a request, or of taking a reply.
@@ -155,6 +157,9 @@ func (s *Server) add(socket net.Conn) error {
 	conn, err := detach(socket)
 	if err != nil {
 		return err
+	}
+	if err := acl.CheckNumber(conn.fd); err != nil {
+		return errors.Join(err, syscall.Close(conn.fd))
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
