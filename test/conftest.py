@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import signal
 import subprocess
 
 import pytest
@@ -24,6 +25,8 @@ def pytest_runtest_makereport(item):
 
 
 def pytest_sessionstart(session):
+    # A script's background job ignores SIGINT, and so would every program that a test starts.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     if not hasattr(session.config, "workerinput"):  # once, also where tests run in parallel
         subprocess.run(["make", "--silent", "build"], cwd=REPOSITORY, check=True)
 

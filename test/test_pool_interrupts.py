@@ -234,7 +234,6 @@ def test_a_wait_ends_for_a_ctrl_c_that_another_thread_takes(muster, wait):
             while not os.path.exists("begun"):
                 time.sleep(0.01)
             signal.pthread_kill(threading.get_ident(), signal.SIGINT)
-        signal.signal(signal.SIGINT, signal.default_int_handler)
         threading.Thread(target=take_ctrl_c).start()
         with muster.Pool(1) as pool:
             {wait}
