@@ -174,8 +174,9 @@ def test_a_machine_whose_ranks_keep_failing_gives_way(job):
 
 @pytest.mark.parametrize("kind", FAULTS)
 def test_the_lowest_survivor_leads_once_the_old_ranks_have_stopped(muster, net, job, kind):
-    """Each rank 0 holds a lock for life, and SIGTERM does not end it."""
-    exclusive = "[ $RANK != 0 ] || { trap '' TERM; exec 9>lock; flock -n 9 || echo two at once; }; " + UNTIL_TOLD[-1]
+    """Each rank 0 holds a lock for life, and SIGTERM does not end it. Its children, which may outlive it, do not."""
+    lock = "[ $RANK != 0 ] || { trap '' TERM; exec 9>lock; flock -n 9 || echo two at once; }"
+    exclusive = f"{lock}; {{ {UNTIL_TOLD[-1]}; }} 9>&-"
     program = UNTIL_TOLD if kind == "frozen" else ["sh", "-c", exclusive]  # a frozen muster can stop nothing
     n1, n2, n3 = job("--spares", 1, "--max-restarts", 1, "--report", "report.json", *program)
     n2.expect("^up")
