@@ -49,13 +49,9 @@ def test_a_preempted_job_goes_on_from_the_step_that_it_had_reached(muster, grace
         job = slurm.run(PREEMPTED.split()).stdout.split()[-1]
         eventually(lambda: logged("begins at step 0"))
         slurm.run(["srun", "--partition=urgent", "-N3", "--exclusive", "true"], timeout=100)
-
-        def runs_again():
-            # Slurm holds a requeued job for two minutes, and a release does nothing before that has begun.
-            slurm.run(["scontrol", "update", f"job={job}", "StartTime=now"])
-            return len(logged("begins at")) == 2
-
-        eventually(runs_again, pause=1)
+        # A requeued job is held for two minutes. It cannot begin in the second in which its credential was revoked.
+        slurm.run(["scontrol", "update", f"job={job}", "StartTime=now+3"])
+        eventually(lambda: len(logged("begins at")) == 2)
         [saved] = logged(r"saved step (\d+)")
         assert logged(r"begins at step (\d+)") == ["0", saved] != ["0", "0"]
         slurm.run(["scancel", job])
