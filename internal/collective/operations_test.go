@@ -258,7 +258,7 @@ func TestOperationsMatchASerialOracle(t *testing.T) {
 
 func TestOperationsOfManyFrames(t *testing.T) {
 	onEachNetwork(t, func(t *testing.T, n network) {
-		sizes := []int{2, 3}
+		sizes := []int{2, 3, 4} // a broadcast passes shares on from 4
 		if n.name == mixed.name || n.name == oneTree.name || n.name == trees.name {
 			sizes = []int{3, 6}
 		}
