@@ -46,6 +46,7 @@ def client(muster, cluster):
 @pytest.fixture
 def login(muster, cluster):
     """Starts a command on the login node."""
+    cluster.check_daemons()  # or every later test would wait out its time for the node
     return client(muster, cluster)
 
 

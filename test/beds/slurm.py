@@ -22,7 +22,8 @@ ClusterName=test
 SlurmctldHost={controller}
 SlurmUser=root
 AuthType=auth/munge
-CredType=cred/munge
+# With cred/munge, the threads of slurmd 22.05 share one context, and two launches at once can corrupt its heap.
+CredType=cred/none
 AuthInfo=socket={folder}/munge.sock
 StateSaveLocation={folder}/state
 SlurmdSpoolDir={folder}/spool-%n
@@ -97,6 +98,11 @@ class Slurm:
         """`Network.start` for a client."""
         return self.network.start(self.network.controller, command, env=self._environment(env), **options)
 
+    def check_daemons(self):
+        """Raises with the end of the log if a daemon has ended."""
+        if any(daemon.poll() is not None for daemon in self._daemons):
+            raise RuntimeError(f"a daemon of Slurm ended:\n{self.log.read_text()[-4000:]}")
+
     def _environment(self, env):
         # The tests may themselves run in some cluster's job.
         outer = {key: value for key, value in os.environ.items() if not key.startswith("SLURM")}
@@ -109,5 +115,4 @@ class Slurm:
 
     def _wait(self, condition, what):
         eventually(lambda: any(daemon.poll() is not None for daemon in self._daemons) or condition(), what)
-        if any(daemon.poll() is not None for daemon in self._daemons):
-            raise RuntimeError(f"a daemon of Slurm ended:\n{self.log.read_text()}")
+        self.check_daemons()
