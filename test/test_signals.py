@@ -172,3 +172,20 @@ def test_a_report_that_blocks_does_not_hold_up_the_verdict(muster):
     job.expect("^muster: rank 0 .* status 3")
     job.signal(signal.SIGTERM)
     job.wait(3)
+
+
+@pytest.mark.parametrize("wait", ["muster.barrier()", "muster.store().get('k')", "muster.recoverable(int)()"])
+def test_a_ranks_wait_ends_for_a_ctrl_c_that_another_thread_takes(muster, wait):
+    rank = muster.script(f"""
+        import muster, os, signal, sys, threading, time
+        def take_ctrl_c():
+            frame = None
+            while frame is not (frame := sys._current_frames()[threading.main_thread().ident]):
+                time.sleep(0.1)  # until the main thread stays where it is
+            signal.pthread_kill(threading.get_ident(), signal.SIGINT)
+        if muster.rank() == 1:
+            time.sleep(600)
+        threading.Thread(target=take_ctrl_c).start()
+        {wait}
+    """)
+    muster.start("run", "-n", 2, "--max-restarts", 1, sys.executable, rank).expect("KeyboardInterrupt")

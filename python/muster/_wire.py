@@ -33,6 +33,9 @@ if TYPE_CHECKING:
 
 VERSION = 2
 NOBODY = -3  # the rank of a client that is none
+# Waits wake this often, since a signal that comes as one begins, or goes to another thread, does not end it.
+# Much more often, and a rank that waits on a busy machine would seem to want a CPU.
+WAKE_SECONDS = 1.0
 
 _PREFIX = struct.Struct("<IIQQI")
 _PREFIX_SIZE = _PREFIX.size
@@ -251,7 +254,7 @@ class Connection:
             # except in a stream, where the answer is about to come.
             if deadline is None and self.last_received[0] not in (b"Item", b"OK"):
                 self._poll()
-            while deadline is not None and not self._poll(min(max(0, deadline - time.monotonic()), 3600) * 1000):
+            while deadline is not None and not self._poll(min(max(0, deadline - time.monotonic()), WAKE_SECONDS) * 1e3):
                 if time.monotonic() >= deadline:
                     raise _DeadlinePassed
             try:
@@ -290,7 +293,7 @@ class Connection:
         return reply
 
     def _reply(self, call: int, timeout: float | None) -> Frame:
-        deadline = None if timeout is None else time.monotonic() + timeout
+        deadline = float("inf") if timeout is None else time.monotonic() + timeout  # not None, so that it wakes
         while (frame := self.receive(deadline)).call != call:
             pass  # the reply to a request that was interrupted
         return frame

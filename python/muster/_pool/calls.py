@@ -9,28 +9,18 @@ import queue
 import time
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import Any
 
 from muster._errors import Error, TaskError
 from muster._pool import payload
-from muster._wire import Frame
+from muster._queues import next_from
+from muster._wire import WAKE_SECONDS, Frame
 
 # A stream's buffer is full when it has this many items for each rank, or this many bytes in all.
 _BUFFER_ITEMS = 1024
 _BUFFER_BYTES = 256 << 20
-# Waits wake this often, since a signal that comes as one begins, or goes to another thread, does not end it.
-_WAKE_SECONDS = 0.1
 
 Reply = tuple[dict[str, Any], bytes | memoryview]
-T = TypeVar("T")
-
-
-def next_from(events: queue.SimpleQueue[T]) -> T:
-    while True:
-        try:
-            return events.get(timeout=_WAKE_SECONDS)
-        except queue.Empty:
-            pass
 
 
 class Call:
@@ -176,7 +166,7 @@ def _waking(method: Callable[..., Any]) -> Any:
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)
         with future._condition:
             while not Future.done(future) and (left := deadline - time.monotonic()) > 0:
-                future._condition.wait(min(left, _WAKE_SECONDS))
+                future._condition.wait(min(left, WAKE_SECONDS))
         return method(future, 0)
 
     return wrapper

@@ -16,9 +16,10 @@ from typing import Any
 
 from muster._errors import Error, RankDied, from_reply
 from muster._pool import payload
-from muster._pool.calls import Call, Futures, Items, Request, next_from
+from muster._pool.calls import Call, Futures, Items, Request
 from muster._pool.recycling import KEEP_SECONDS, Recycler
 from muster._pool.terminal import Terminal
+from muster._queues import next_from
 from muster._wire import Body, Connection, Frame, encode, locked, message
 
 # This many bytes of arguments may be in unfinished tasks. Each task counts for at least a share of that.

@@ -9,8 +9,9 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from muster._pool.calls import Request, next_from, value_of
+from muster._pool.calls import Request, value_of
 from muster._pool.driver import Driver
+from muster._queues import next_from
 from muster._wire import Frame
 
 # A batch is to take about this long, to read or to run, and is kept below these sizes.

@@ -13,6 +13,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from muster import _job
 from muster._errors import Error, describe, from_reply, secondary_kind
+from muster._queues import next_from
 from muster._recovery import groups
 from muster._recovery.progress import StateLost, progress
 from muster._wire import Frame, message
@@ -119,7 +120,7 @@ class _Leader:
     def _ask(self, header: bytes) -> dict[str, Any]:
         self._call += 1
         self._connection.send(header, self._call)
-        reply = self._replies.get()
+        reply = next_from(self._replies)
         if isinstance(reply, Error):
             raise reply
         if reply.name == b"Error":
