@@ -13,7 +13,7 @@ import (
 func (m *Machine) Deadline() time.Time {
 	all := []time.Time{m.lastCall, m.joinBy, m.replaceBy, m.shutdownBy, m.graceEnds, m.hurryAt}
 	if p := m.predecessor; p != nil {
-		all = append(all, p.stoppedBy, p.majorityBy)
+		all = append(all, p.killedBy, p.stoppedBy, p.majorityBy)
 	}
 	for _, r := range m.roles {
 		all = append(all, r.readyBy, r.settleBy, r.causeBy, r.inspectBy, r.explainBy, r.backBy, r.drainBy, r.killAt, r.giveUpAt)
@@ -36,7 +36,7 @@ func (m *Machine) expire(deadline *time.Time) bool {
 
 func (m *Machine) tick() {
 	if p := m.predecessor; p != nil { // advanceSuccession acts on these
-		for _, deadline := range []*time.Time{&p.stoppedBy, &p.majorityBy, &m.joinBy, &m.lastCall} {
+		for _, deadline := range []*time.Time{&p.killedBy, &p.stoppedBy, &p.majorityBy, &m.joinBy, &m.lastCall} {
 			m.expire(deadline)
 		}
 	}

@@ -70,15 +70,22 @@ func (m *Machine) Succession() job.Succession {
 type predecessor struct {
 	job.Succession
 	cause      job.Verdict
-	exited     bool      // its connection was closed, so its keeper has killed its ranks
+	exited     bool      // its connection was closed, so its keeper kills its ranks
+	killedBy   time.Time // when the keeper must have done that; zero from then on
 	stoppedBy  time.Time // when everybody's must be gone; zero from then on
 	majorityBy time.Time
 }
 
+// keeperTime is what a keeper gets to notice its agent's death, and kill the ranks. The connections close sooner.
+const keeperTime = time.Second
+
 // Succeed returns the machine of an agent that takes over from a lost leader.
 func Succeed(spec job.Spec, log *slog.Logger, now time.Time, from job.Succession, cause job.Verdict, exited bool) *Machine {
 	m := New(spec, log, now)
-	m.term, m.predecessor = from.Term, &predecessor{from, cause, exited, now.Add(spec.StopTime()), now.Add(2 * spec.StopTime())}
+	m.term, m.predecessor = from.Term, &predecessor{
+		Succession: from, cause: cause, exited: exited,
+		killedBy: now.Add(keeperTime), stoppedBy: now.Add(spec.StopTime()), majorityBy: now.Add(2 * spec.StopTime()),
+	}
 	m.joinBy = m.predecessor.majorityBy.Add(spec.ReplaceTimeout)
 	for _, r := range m.gangs {
 		standing := from.Gangs[r.Name]
@@ -107,7 +114,7 @@ func (m *Machine) advanceSuccession() {
 		m.giveUpSuccession(fmt.Sprintf("only %d of the job's %d nodes are in touch, which is no majority", survivors, p.Size))
 	case hopeless || m.joinBy.IsZero():
 		m.giveUpSuccession(fmt.Sprintf("%d nodes are left, and the job needs %d", len(m.nodes), m.enoughNodes()))
-	case majority && len(m.nodes) >= m.enoughNodes() && (p.stoppedBy.IsZero() || everybody && p.exited):
+	case majority && len(m.nodes) >= m.enoughNodes() && (p.stoppedBy.IsZero() || everybody && p.exited && p.killedBy.IsZero()):
 		m.predecessor = nil
 		m.becomeBegun()
 		var restarts []string
