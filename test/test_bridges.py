@@ -245,6 +245,28 @@ def test_pools_keep_a_bridge_from_task_to_task_and_a_failed_task_leaves_nobody_w
     assert lines == [lost + "has been idle since its task failed"] + [lost + "exited with status 1"] * 2
 
 
+@pytest.mark.parametrize("used", [False, True], ids=["new", "used"])
+def test_a_task_that_outlasts_the_driver_does_not_wait_for_an_idle_pool(muster, used):
+    driver = muster.script(f"""
+        import os, muster
+        a, b = muster.Pool(role="a"), muster.Pool(role="b")
+
+        def meet():
+            try:
+                muster.bridge("x", a=None, b=None).barrier()
+            except muster.RankDied as error:
+                print(error)
+
+        if {used}:
+            a.submit(meet)
+            b.submit_sync(meet)
+        a.submit(meet)
+        os._exit(0)  # as a Go program may end; Python's exit would wait for the task
+    """)
+    [line] = muster.run("drive", *roles("a=1", "b=1"), sys.executable, driver).lines
+    assert line.endswith("which is rank 0 of role b and has no task left, as the job is ending")
+
+
 def test_what_a_member_sent_before_it_ended_still_arrives(muster):
     text = """
         import array, contextlib, muster

@@ -134,6 +134,8 @@ func (p place) whyAbsent() string {
 	case g.lifecycle.Renews(g.role.Name):
 	case g.finished || gone >= 0 && (g.pool != nil || g.running()):
 		return "has ended"
+	case g.pool != nil && g.pool.RunsNoMore(p.rank):
+		return "has no task left, as the job is ending"
 	case g.attempt.failedLast[p.rank]:
 		if _, busy := g.pool.Doing(p.rank); !busy {
 			return "has been idle since its task failed"

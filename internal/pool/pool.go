@@ -354,6 +354,12 @@ func (m *Machine) drained() bool {
 	return true
 }
 
+// RunsNoMore reports whether a rank has no task, and will never be given one.
+func (m *Machine) RunsNoMore(rank int) bool {
+	_, busy := m.Doing(rank)
+	return m.draining && !busy && len(m.workers[rank].queued) == 0
+}
+
 // Command is the workers' command, if a client named it, and the variables that the client added.
 func (m *Machine) Command() job.Command { return m.command }
 
