@@ -16,7 +16,8 @@ import (
 var noRecovery atomic.Bool
 
 // Recoverable calls f with the group of all ranks, and calls it again on every rank after a dead rank has been
-// replaced, as --max-restarts allows. It returns once f has returned on every rank, or with this rank's own error.
+// replaced, as --max-restarts allows. It returns once f has returned on every rank, or with this rank's own error, or
+// with one that says that the attempt has failed and cannot recover.
 //
 // When a rank dies, the others' collectives and store calls fail, and f must return that error. What lives outside f
 // survives, but no group does. Each call gets a fresh world and an empty store, and should begin by copying the state

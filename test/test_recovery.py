@@ -174,6 +174,29 @@ def test_an_mpi_world_restarts_whole(muster):
     assert job.lines == ["born 1"] * 2 and any("MPI" in line for line in job.said)
 
 
+@pytest.mark.parametrize("late", [False, True], ids=["waiting", "late"])
+def test_no_rank_goes_past_the_function_when_the_attempt_restarts_whole(muster, late):
+    script = muster.script(f"""
+        import os, signal, muster
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        born = os.environ["MUSTER_ATTEMPT"]
+
+        @muster.recoverable
+        def work():
+            muster.barrier()
+            if born == "0" and muster.rank() == 1:
+                os._exit(1)
+            if born == "0" and {late}:
+                signal.sigwait([signal.SIGTERM])
+
+        work()
+        print("born", born)
+    """)
+    job = muster.run("run", "-n", 2, "--max-restarts", 1, "--torch-store", "rank0", sys.executable, script)
+    assert job.lines == ["born 1"] * 2
+    assert job.said[0].startswith("rank 1 ") and "the attempt has failed" in job.stderr
+
+
 def test_the_budget_runs_out(muster):
     job = run(muster, "0.0.1=kill", "1.1.3=raise", restarts=1, status=1)
     assert job.lines == [] and muster.report()["culprit"]["rank"] == 1

@@ -164,9 +164,10 @@ type (
 	}
 	// Release ranks that wait before or after that function. With Again, they are to call it again.
 	Release struct {
-		Role  string
-		Ranks RankSet
-		Again bool
+		Role   string
+		Ranks  RankSet
+		Again  bool
+		Failed bool // the attempt has, so they must not go on as if the function had returned on every rank
 	}
 	// Died: a pool's worker, the culprit, has, and the others serve on.
 	Died struct {

@@ -188,7 +188,7 @@ func (l *Leader) act(action job.Action) {
 		g := l.gangOf(a.Role)
 		g.answerHeld(a.Ranks, proto.Entered{Attempt: g.attempt.view.Attempt, Plain: a.Plain, Recovered: a.Recovered}, nil)
 	case job.Release:
-		l.gangOf(a.Role).answerHeld(a.Ranks, errNoRecovery, proto.Outcome{Again: a.Again})
+		l.gangOf(a.Role).release(a)
 	case job.Serving:
 		l.gangOf(a.Role).stepPool(a)
 	case job.Died:

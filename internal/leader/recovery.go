@@ -49,7 +49,18 @@ func (g *gang) answerHeld(ranks job.RankSet, toEnter, toLeave any) {
 	}
 }
 
-var errNoRecovery = proto.Error{Kind: proto.KindAborted, Rank: job.Nobody, Message: "the recovery was given up, and this rank is being stopped"}
+var (
+	errNoRecovery    = proto.Error{Kind: proto.KindAborted, Rank: job.Nobody, Message: "the recovery was given up, and this rank is being stopped"}
+	errAttemptFailed = proto.Error{Kind: proto.KindAborted, Rank: job.Nobody, Message: "the attempt has failed, and this rank is being stopped"}
+)
+
+func (g *gang) release(a job.Release) {
+	var outcome any = proto.Outcome{Again: a.Again}
+	if a.Failed {
+		outcome = errAttemptFailed
+	}
+	g.answerHeld(a.Ranks, errNoRecovery, outcome)
+}
 
 // interrupt ends every wait of the attempt. The stores refuse all requests from now until resume.
 func (g *gang) interrupt(why proto.Error) {

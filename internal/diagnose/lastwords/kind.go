@@ -25,7 +25,7 @@ var wordings = []struct {
 	phrases []string
 }{
 	// muster goes on to say what befell the peer, which is not this process's trouble.
-	{Victim, false, []string{"lost rank #, which", "lost rank #, as", "lost node #"}},
+	{Victim, false, []string{"lost rank #, which", "lost rank #, as", "lost node #", "and this rank is being stopped"}},
 	// A library that fails for a local reason often adds that it could not reach a peer.
 	{Own, false, []string{
 		"too many open files", "out of memory", "cannot allocate memory", "no space left on device", "no buffer space",

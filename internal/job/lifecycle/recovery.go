@@ -73,7 +73,8 @@ func (m *Machine) release(r *role, ranks job.RankSet, again bool) {
 		return
 	}
 	r.calls.moveAll(ranks, map[bool]position{true: inside, false: outside}[again])
-	m.do(job.Release{Role: r.Name, Ranks: ranks, Again: again})
+	failed := !r.stoppable() && (r.cause != nil || r.evidence.Troubled())
+	m.do(job.Release{Role: r.Name, Ranks: ranks, Again: again, Failed: failed})
 }
 
 func (m *Machine) entering(p job.Process) {

@@ -186,7 +186,7 @@ func (s *scenario) step(event job.Event) {
 		case job.Admit:
 			text += " " + a.Ranks.String() + map[bool]string{true: ", for the last time"}[a.Plain]
 		case job.Release:
-			text += " " + a.Ranks.String() + map[bool]string{true: ", to call again"}[a.Again]
+			text += " " + a.Ranks.String() + map[bool]string{true: ", to call again"}[a.Again] + map[bool]string{true: ", with an error"}[a.Failed]
 		case job.Died:
 			lines = a.Cause.Lines
 		case job.Signal:

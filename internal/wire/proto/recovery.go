@@ -20,6 +20,7 @@ type (
 		Recovered bool // this ends a recovery, so a rank that enters for the first time is a replacement
 	}
 	// Leave comes after each call. The reply is an Outcome. Without an Error, it waits until every rank has returned.
+	// It is refused if the attempt fails instead.
 	Leave struct {
 		Error     string `json:",omitempty"`
 		Secondary bool   `json:",omitempty"` // by its type, the error only tells of another rank's trouble
