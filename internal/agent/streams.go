@@ -6,10 +6,10 @@ import (
 	"os"
 	"path/filepath"
 	"strconv"
-	"strings"
 
 	"github.com/muster/muster/internal/host/output"
 	"github.com/muster/muster/internal/host/proc"
+	"github.com/muster/muster/internal/host/state"
 	"github.com/muster/muster/internal/job"
 )
 
@@ -38,7 +38,7 @@ func (m *member) writersAt(console *output.Console, labelOut, labelErr bool) wri
 }
 
 // scratch is a folder for small files that last as long as the job.
-func (a *Agent) scratch() string { return strings.TrimSuffix(a.socket, filepath.Ext(a.socket)) + ".d" }
+func (a *Agent) scratch() string { return state.ScratchFolder(a.socket) }
 
 // logPath names a file under --log-dir, or nothing.
 func (a *Agent) logPath(name ...string) string {

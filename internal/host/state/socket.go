@@ -41,13 +41,16 @@ func SocketPath(job string, node int) (string, error) {
 	return "", fmt.Errorf("no folder for muster's sockets: %s", strings.Join(problems, "; "))
 }
 
+// ScratchFolder is for the small files of the agent that listens at the socket.
+func ScratchFolder(socket string) string { return strings.TrimSuffix(socket, ".sock") + scratchSuffix }
+
 // MPIFolder is for the files of one of a job's MPI worlds. It is beside an agent's socket, and not in that agent's
 // scratch folder, since all the job's agents on a host must name the same.
 func MPIFolder(socket string, world int) string {
 	return filepath.Join(filepath.Dir(socket), jobOf(socket)+mpiInfix+strconv.Itoa(world))
 }
 
-const mpiInfix = ".mpi-"
+const scratchSuffix, mpiInfix = ".d", ".mpi-"
 
 func jobOf(path string) string {
 	job, _, _ := strings.Cut(filepath.Base(path), ".")

@@ -122,6 +122,26 @@ func TestOnlyDeadSocketsAreSwept(t *testing.T) {
 	}
 }
 
+func TestFoldersAreSweptOnceTheirSocketsAreGone(t *testing.T) {
+	isolate(t)
+	live, sibling, gone := must(SocketPath("j", 0)), must(SocketPath("j", 1)), must(SocketPath("k", 0))
+	listener := must(net.Listen("unix", live))
+	defer listener.Close()
+	kept := map[string]bool{
+		ScratchFolder(live): true, MPIFolder(sibling, 1): true,
+		ScratchFolder(sibling): false, ScratchFolder(gone): false, MPIFolder(gone, 1): false,
+	}
+	for folder := range kept {
+		check(os.MkdirAll(filepath.Join(folder, "inner"), 0o700))
+	}
+	Sweep()
+	for folder, want := range kept {
+		if exists(folder) != want {
+			t.Errorf("%s: kept is %v", folder, !want)
+		}
+	}
+}
+
 func TestSocketFolderMustBePrivate(t *testing.T) {
 	isolate(t)
 	check(os.Symlink(t.TempDir(), socketDir(socketRoots[0])))

@@ -1,6 +1,7 @@
 package state
 
 import (
+	"io/fs"
 	"os"
 	"path/filepath"
 	"slices"
@@ -15,8 +16,8 @@ const (
 	writeTime = time.Hour
 )
 
-// Sweep removes the records, announcements and sockets that this host's dead processes left. It is safe beside any
-// number of jobs that are starting, running or sweeping, and may be abandoned at any point.
+// Sweep removes the records, announcements, sockets and folders that this host's dead processes left. It is safe
+// beside any number of jobs that are starting, running or sweeping, and may be abandoned at any point.
 func Sweep() {
 	deadSockets := make(map[string]bool)
 	for _, s := range []subfolder{records, announcements} {
@@ -39,21 +40,39 @@ func Sweep() {
 	}
 	for _, path := range allSockets() {
 		if (deadSockets[path] || olderThan(path, bindTime)) && unbound(path) {
-			os.RemoveAll(strings.TrimSuffix(path, ".sock") + ".d") // the agent's scratch folder
 			os.Remove(path)
-			sweepMPIFolders(path)
+		}
+	}
+	for _, root := range socketRoots {
+		if dir := socketDir(root); checkPrivate(dir) == nil {
+			sweepFolders(dir)
 		}
 	}
 }
 
-// sweepMPIFolders removes those of a dead socket's job, unless that has another agent here.
-func sweepMPIFolders(socket string) {
-	if slices.ContainsFunc(allSockets(), func(other string) bool { return jobOf(other) == jobOf(socket) }) {
+// sweepFolders removes scratch folders whose socket is gone, and MPI folders whose job has no socket left. It need not
+// have been a sweep that removed the socket: an agent or keeper can be killed halfway through its own cleanup.
+func sweepFolders(dir string) {
+	folders, _ := os.ReadDir(dir)
+	if !slices.ContainsFunc(folders, fs.DirEntry.IsDir) {
 		return
 	}
-	folders, _ := filepath.Glob(filepath.Join(filepath.Dir(socket), jobOf(socket)+mpiInfix+"*"))
+	// A socket is older than its folders, so a later listing cannot miss it.
+	later, err := os.ReadDir(dir)
+	if err != nil {
+		return
+	}
+	scratch, jobs := map[string]bool{}, map[string]bool{}
+	for _, entry := range later {
+		if entry.Type() == fs.ModeSocket {
+			scratch[ScratchFolder(entry.Name())], jobs[jobOf(entry.Name())] = true, true
+		}
+	}
 	for _, folder := range folders {
-		os.RemoveAll(folder)
+		name := folder.Name()
+		if strings.HasSuffix(name, scratchSuffix) && !scratch[name] || strings.Contains(name, mpiInfix) && !jobs[jobOf(name)] {
+			os.RemoveAll(filepath.Join(dir, name))
+		}
 	}
 }
 
