@@ -72,11 +72,7 @@ func LocalSockets() []string {
 
 func allSockets() []string {
 	var paths []string
-	for _, root := range socketRoots {
-		dir := socketDir(root)
-		if checkPrivate(dir) != nil {
-			continue
-		}
+	for _, dir := range socketDirs() {
 		entries, _ := os.ReadDir(dir)
 		for _, entry := range entries {
 			if entry.Type() == fs.ModeSocket {
@@ -85,6 +81,16 @@ func allSockets() []string {
 		}
 	}
 	return paths
+}
+
+// socketDirs returns the socket folders that exist and are this user's alone.
+func socketDirs() (dirs []string) {
+	for _, root := range socketRoots {
+		if dir := socketDir(root); checkPrivate(dir) == nil {
+			dirs = append(dirs, dir)
+		}
+	}
+	return dirs
 }
 
 func socketDir(root string) string {

@@ -43,10 +43,8 @@ func Sweep() {
 			os.Remove(path)
 		}
 	}
-	for _, root := range socketRoots {
-		if dir := socketDir(root); checkPrivate(dir) == nil {
-			sweepFolders(dir)
-		}
+	for _, dir := range socketDirs() {
+		sweepFolders(dir)
 	}
 }
 

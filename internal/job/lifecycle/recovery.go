@@ -73,8 +73,8 @@ func (m *Machine) release(r *role, ranks job.RankSet, again bool) {
 		return
 	}
 	r.calls.moveAll(ranks, map[bool]position{true: inside, false: outside}[again])
-	failed := !r.stoppable() && (r.cause != nil || r.evidence.Troubled())
-	m.do(job.Release{Role: r.Name, Ranks: ranks, Again: again, Failed: failed})
+	attemptFailed := !r.stoppable() && (r.cause != nil || r.evidence.Troubled())
+	m.do(job.Release{Role: r.Name, Ranks: ranks, Again: again, Failed: attemptFailed})
 }
 
 func (m *Machine) entering(p job.Process) {
